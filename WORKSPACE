@@ -1,0 +1,5 @@
+workspace(name = "xla_bridge")
+
+load("//bazel:repositories.bzl", "xla_bridge_repositories")
+
+xla_bridge_repositories()

@@ -1,0 +1,125 @@
+"""The commands of ./dev. Each one's docstring is its line in the help."""
+
+import functools
+import sys
+from collections.abc import Callable, Collection, Sequence
+
+from tools import compiler, environments, lint, matrix
+from tools.process import CACHE, ROOT, StepError, run_stages, say
+
+_EXTENSION = ROOT / "xla_bridge" / compiler.EXTENSION
+
+
+def _choose(names: Sequence[str], known: Collection[str]) -> Sequence[str]:
+    """Returns `names`, or all that are known if there are none."""
+    for name in names:
+        if name not in known:
+            raise StepError(f"unknown name {name!r}; choose from {', '.join(known)}")
+    return names or list(known)
+
+
+def _refuse(args: Sequence[str]) -> None:
+    if args:
+        raise StepError(f"unexpected arguments: {' '.join(args)}")
+
+
+def _build(args: Sequence[str]) -> None:
+    """build: Build xla_bridge/_core.abi3.so with Bazel."""
+    _refuse(args)
+    environments.pinned_bazel().build_extension(_EXTENSION)
+
+
+def _example(args: Sequence[str]) -> None:
+    """example [NAME [ARGS]]: Run examples/NAME.py (default train_digits); needs no Bazel."""
+    name, *rest = args or ["train_digits"]
+    _choose([name], sorted(path.stem for path in ROOT.glob("examples/[!_]*.py")))
+    if not compiler.is_current(_EXTENSION):
+        python = environments.python("build")
+        say("Compiling the extension")
+        compiler.build_extension(python, _EXTENSION)
+    matrix.run_python("main", f"examples/{name}.py", *rest)
+
+
+def _test(args: Sequence[str]) -> None:
+    """test [PYTEST ARGS]: Run the C++ tests, then pytest."""
+    bazel = environments.pinned_bazel()
+    bazel.build("test", "//...")
+    bazel.build_extension(_EXTENSION)
+    matrix.run_python("main", "-m", "pytest", *args)
+
+
+def _matrix(args: Sequence[str]) -> None:
+    """matrix [NAMES] [-- PYTEST ARGS]: Run the suite in: asan, oldest, newest, public."""
+    split = args.index("--") if "--" in args else len(args)
+    matrix.run_matrix(_choose(args[:split], matrix.CONFIGURATIONS), args[split + 1 :])
+
+
+def _lint(args: Sequence[str]) -> None:
+    """lint: Run ruff, mypy, clang-format, clang-tidy and buildifier."""
+    _refuse(args)
+    lint.check()
+
+
+def _format(args: Sequence[str]) -> None:
+    """format: Reformat the Python, C++ and Bazel files."""
+    _refuse(args)
+    lint.reformat()
+
+
+def _bench(args: Sequence[str]) -> None:
+    """bench [ARGS]: Run the benchmarks."""
+    _build([])
+    matrix.run_python("main", "-m", "benchmarks", *args)
+
+
+def _python(args: Sequence[str]) -> None:
+    """python [ARGS]: Run the main environment's Python, with the checkout importable."""
+    matrix.run_python("main", *args)
+
+
+def _bazel(args: Sequence[str]) -> None:
+    """bazel ARGS: Run the pinned Bazel, as in ./dev bazel test --config=asan //..."""
+    environments.pinned_bazel().run(*args)
+
+
+def _setup(args: Sequence[str]) -> None:
+    """setup [NAMES]: Install environments ahead of their first use (default: all)."""
+    names = _choose(args, environments.ENVIRONMENTS)
+    run_stages({name: functools.partial(environments.prefix, name) for name in names})
+
+
+_COMMANDS: dict[str, Callable[[Sequence[str]], None]] = {
+    "build": _build,
+    "example": _example,
+    "test": _test,
+    "matrix": _matrix,
+    "lint": _lint,
+    "format": _format,
+    "bench": _bench,
+    "python": _python,
+    "bazel": _bazel,
+    "setup": _setup,
+}
+
+
+def _help() -> str:
+    rows = [(command.__doc__ or "").split(": ", 1) for command in _COMMANDS.values()]
+    table = "\n".join(f"  {usage:<33}{summary}" for usage, summary in rows)
+    cache = f"What a command needs is installed in {CACHE}; set XLA_BRIDGE_CACHE to move it."
+    return f"usage: ./dev COMMAND\n\n{table}\n\n{cache}"
+
+
+def main() -> None:
+    """Runs the command named on the command line."""
+    name, *args = sys.argv[1:] or [""]
+    if name in ("-h", "--help"):
+        print(_help())
+        return
+    if name not in _COMMANDS:
+        sys.exit(_help())
+    try:
+        _COMMANDS[name](args)
+    except StepError as error:
+        sys.exit(f"./dev {name}: {error}")
+    except KeyboardInterrupt:
+        sys.exit(130)

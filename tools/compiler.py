@@ -1,0 +1,80 @@
+"""Builds the extension without Bazel, from the sources and flags in bazel/config.bzl."""
+
+import functools
+import os
+import runpy
+import shlex
+import shutil
+import tempfile
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+
+from tools.process import CORES, ROOT, StepError, output_of, run
+
+EXTENSION = "_core.abi3.so"
+
+_CONFIG_FILE = ROOT / "bazel/config.bzl"
+_CONFIG = runpy.run_path(str(_CONFIG_FILE))
+COMPONENTS: dict[str, dict[str, list[str]]] = _CONFIG["COMPONENTS"]
+
+
+def _with_deps(component: str) -> list[str]:
+    deps = COMPONENTS[component].get("deps", [])
+    return sorted({component}.union(*map(_with_deps, deps)))
+
+
+def _inherited(component: str, setting: str) -> list[str]:
+    return [value for each in _with_deps(component) for value in COMPONENTS[each].get(setting, [])]
+
+
+@functools.cache
+def _include_directory(python: Path, package: str) -> str:
+    return output_of(python, ROOT / "bazel/find_headers.py", package)
+
+
+def cxx() -> list[str]:
+    """Returns the command that runs the C++ compiler."""
+    command = shlex.split(os.environ.get("CXX") or "g++")
+    if not shutil.which(command[0]):
+        raise StepError(f"{command[0]} is not on PATH. Install it, or set CXX.")
+    return command
+
+
+def sources(component: str) -> list[Path]:
+    """Returns the files that `component` compiles."""
+    return sorted((ROOT / component).glob("*.cc"))
+
+
+def compile_flags(component: str, python: Path) -> list[str]:
+    """Returns the flags for `component`, with headers from the packages that `python` has."""
+    flags = [*_CONFIG["COPTS"], *COMPONENTS[component].get("copts", []), "-iquote", "."]
+    for package in _inherited(component, "headers"):
+        flags += ["-isystem", _include_directory(python, package)]
+    return flags
+
+
+def is_current(extension: Path) -> bool:
+    """Returns whether `extension` is newer than everything that it is built from."""
+    inputs = [_CONFIG_FILE]
+    for component in _with_deps(_CONFIG["EXTENSION_COMPONENT"]):
+        # The directory's own time shows that a file was removed.
+        inputs += [ROOT / component, *(ROOT / component).iterdir()]
+    newest = max(path.stat().st_mtime for path in inputs)
+    return extension.exists() and extension.stat().st_mtime > newest
+
+
+def build_extension(python: Path, output: Path) -> None:
+    """Compiles in parallel and links to `output`."""
+    top = _CONFIG["EXTENSION_COMPONENT"]
+    with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor(CORES) as pool:
+        jobs: dict[Path, Future[None]] = {}
+        for component in _with_deps(top):
+            flags = compile_flags(component, python)
+            for source in sources(component):
+                path = Path(scratch, f"{len(jobs)}.o")
+                relative = source.relative_to(ROOT)
+                jobs[path] = pool.submit(run, *cxx(), *flags, "-c", relative, "-o", path)
+        for job in jobs.values():
+            job.result()
+        linkopts = [*_inherited(top, "linkopts"), *_CONFIG["LINKOPTS"]]
+        run(*cxx(), "-shared", "-o", output, *jobs, *linkopts)

@@ -1,0 +1,117 @@
+"""The environments that ./dev installs under its cache, each on first use."""
+
+import dataclasses
+import hashlib
+import os
+import platform
+import shutil
+import sys
+import tomllib
+from pathlib import Path
+
+from tools import bazel
+from tools.process import CACHE, ROOT, UnsupportedMachineError, locked, run, say
+
+_PYPROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())
+_BUILD = tuple(_PYPROJECT["build-system"]["requires"])
+_RUN_TIME = tuple(_PYPROJECT["project"]["dependencies"])
+_TESTS = (*_RUN_TIME, "pytest", "absl-py", "hypothesis")
+
+
+@dataclasses.dataclass(frozen=True)
+class Environment:
+    """A conda-forge prefix if it has `conda` packages, else a venv of the running Python."""
+
+    pip: tuple[str, ...] = ()
+    conda: tuple[str, ...] = ()
+    # The processors that its packages are built for; empty means any.
+    machines: tuple[str, ...] = ()
+
+
+ENVIRONMENTS = {
+    "build": Environment(pip=(*_BUILD, "build", "py-rattler>=0.30,<0.31")),
+    "bazel": Environment(conda=(f"bazel=={bazel.VERSION}", "buildifier")),
+    "main": Environment(
+        pip=(*_TESTS, "torch==2.13.0", "scikit-learn", "optax", "flax", "safetensors"),
+    ),
+    # Pinned, so that a new release cannot fail a commit that passed.
+    "lint": Environment(
+        pip=("ruff==0.17.8", "mypy==2.5.0", "clang-format==23.1.5", "clang-tidy==23.1.7"),
+    ),
+    "oldest": Environment(
+        conda=("python=3.12", "pip", "pytorch=2.9.*=cpu_generic*"),
+        pip=(*_TESTS, "jax==0.7.1", "torch_xla==2.9.0", "scikit-learn", "optax", "safetensors"),
+        machines=("x86_64",),
+    ),
+    "newest": Environment(
+        conda=("python=3.12", "pip", "pytorch>=2.13 cpu_generic*"),
+        pip=(*_TESTS, "scikit-learn", "optax", "flax", "safetensors"),
+    ),
+}
+
+
+def prefix(name: str) -> Path:
+    """Returns the environment's directory, installing it unless it matches its row above."""
+    environment = ENVIRONMENTS[name]
+    if environment.machines and platform.machine() not in environment.machines:
+        raise UnsupportedMachineError(
+            f"its packages exist for {', '.join(environment.machines)}, not {platform.machine()}"
+        )
+    directory = CACHE / "envs" / name
+    stamp = directory / "requirements.stamp"
+    # Environments hold absolute paths, and a venv belongs to one Python.
+    wanted = repr((environment, str(directory), sys.version_info[:2]))
+    with locked(directory):
+        if not stamp.exists() or stamp.read_text() != wanted:
+            say(f"Installing the {name} environment in {directory}")
+            _install(environment, directory)
+            stamp.write_text(wanted)
+    return directory
+
+
+def python(name: str) -> Path:
+    """Returns the environment's interpreter."""
+    return prefix(name) / "bin/python"
+
+
+def pip_install(interpreter: Path, *args: str | Path) -> None:
+    """Installs packages. Most modules are never imported, so none is byte-compiled ahead."""
+    run(interpreter, "-I", "-m", "pip", "install", "--no-compile", *args, quiet=True)
+
+
+def _install(environment: Environment, directory: Path) -> None:
+    if directory.exists():
+        shutil.rmtree(directory)
+    if environment.conda:
+        script = ROOT / "tools/conda_install.py"
+        run(
+            python("build"),
+            "-I",
+            script,
+            directory,
+            CACHE / "conda",
+            *environment.conda,
+            quiet=True,
+        )
+    else:
+        run(sys.executable, "-m", "venv", directory, quiet=True)
+    if environment.pip:
+        pip_install(directory / "bin/python", *environment.pip)
+
+
+def pinned_bazel() -> bazel.Bazel:
+    """Returns the Bazel on PATH if it has the pinned version, else conda-forge's."""
+    found = bazel.on_path()
+    if found and found[1] == bazel.VERSION:
+        program, variables = found[0], {}
+    else:
+        home = prefix("bazel")
+        program, variables = home / "bin/bazel", {"JAVA_HOME": home / "lib/jvm"}
+    return bazel.Bazel(
+        program, python("build"), checkout_cache() / "bazel", ("--max_idle_secs=600",), variables
+    )
+
+
+def checkout_cache() -> Path:
+    """Returns a directory for this checkout alone, since several may share one cache."""
+    return CACHE / "checkouts" / hashlib.sha256(os.fsencode(ROOT)).hexdigest()[:8]

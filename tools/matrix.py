@@ -1,0 +1,124 @@
+"""The test suite in configurations other than the main one.
+
+Each runs in its own copy of the checkout, so none disturbs the checkout or another.
+"""
+
+import functools
+import os
+import shutil
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
+
+from tools import environments
+from tools.compiler import EXTENSION, cxx
+from tools.process import CACHE, ROOT, Word, locked, output_of, run, run_stages
+
+_GENERATED = shutil.ignore_patterns("*.so", "*.egg-info", "__pycache__")
+
+
+def run_python(
+    environment: str, *args: Word, tree: Path = ROOT, variables: Mapping[str, Word] | None = None
+) -> None:
+    """Runs Python on CPU devices, with `tree` importable there and in its subprocesses."""
+    # Without a platform, JAX and torch_xla look for a TPU over the network.
+    env: dict[str, Word] = {
+        "JAX_PLATFORMS": os.environ.get("JAX_PLATFORMS") or "cpu",
+        "PJRT_DEVICE": "CPU",
+        "PYTHONPATH": tree,
+    }
+    run(environments.python(environment), *args, env={**env, **(variables or {})}, cwd=tree)
+
+
+def _copy_checkout(tree: Path) -> None:
+    def ignored(directory: str, names: list[str]) -> Iterable[str]:
+        skipped = _GENERATED(directory, names)
+        skipped |= {name for name in names if Path(directory, name) == CACHE}
+        if Path(directory) == ROOT:
+            hidden = {name for name in names if name[0] == "." and (ROOT / name).is_dir()}
+            links = {name for name in names if name.startswith("bazel-")}
+            skipped |= hidden | links | {"build", "dist"}
+        return skipped
+
+    if tree.exists():
+        shutil.rmtree(tree)
+    shutil.copytree(ROOT, tree, ignore=ignored)
+
+
+def _test_wheel(
+    environment: str,
+    tree: Path,
+    pytest: Sequence[str],
+    *,
+    build: Mapping[str, Word],
+    variables: Mapping[str, Word] | None = None,
+) -> None:
+    """Builds an sdist and a wheel from that, installs the wheel, and tests it."""
+    python = environments.python(environment)
+    run(environments.python("build"), "-I", "-m", "build", env=build, cwd=tree, quiet=True)
+    (wheel,) = tree.glob("dist/*-cp311-abi3-*.whl")
+    # These would shadow the installed package.
+    shutil.rmtree(tree / "xla_bridge")
+    shutil.rmtree(tree / "xla_bridge.egg-info")
+    environments.pip_install(python, "--no-deps", "--force-reinstall", wheel)
+    run_python(environment, *pytest, tree=tree, variables=variables)
+
+
+def _asan(tree: Path, pytest: Sequence[str]) -> None:
+    """The C++ tests and the extension under ASan and UBSan."""
+    bazel = environments.pinned_bazel()
+    bazel.build("test", "//...", "asan")
+    bazel.build_extension(tree / "xla_bridge" / EXTENSION, "asan")
+    # ASan must load first, and libstdc++ with it, or it cannot intercept a C++ throw.
+    libraries = ("libasan.so", "libstdc++.so")
+    preload = [output_of(*cxx(), f"-print-file-name={name}") for name in libraries]
+    variables = {
+        "LD_PRELOAD": ":".join(preload),
+        # Python and the frameworks leak at exit by design.
+        "ASAN_OPTIONS": "detect_leaks=0:allocator_may_return_null=1",
+        "UBSAN_OPTIONS": "print_stacktrace=1",
+        "PYTHONMALLOC": "malloc",
+    }
+    # pytest's default capture would swallow the report of a process that dies.
+    run_python("main", *pytest, "--capture=sys", tree=tree, variables=variables)
+
+
+def _oldest(tree: Path, pytest: Sequence[str]) -> None:
+    """The oldest JAX, with torch_xla, on a wheel that the compiler built."""
+    # torch_xla links libpython without saying where it is.
+    variables = {"LD_LIBRARY_PATH": environments.prefix("oldest") / "lib"}
+    _test_wheel("oldest", tree, pytest, build={"XLA_BRIDGE_BUILD": "compiler"}, variables=variables)
+
+
+def _newest(tree: Path, pytest: Sequence[str]) -> None:
+    """The newest JAX and torch, on a wheel that Bazel built."""
+    bazel = environments.pinned_bazel()
+    path = f"{bazel.program.parent}{os.pathsep}{os.environ['PATH']}"
+    build = {**bazel.variables, "PATH": path, "XLA_BRIDGE_BUILD": "bazel"}
+    _test_wheel("newest", tree, pytest, build=build)
+
+
+def _public(tree: Path, pytest: Sequence[str]) -> None:
+    """The fallbacks that use no private name of a framework."""
+    environments.pinned_bazel().build_extension(tree / "xla_bridge" / EXTENSION)
+    run_python("main", *pytest, tree=tree, variables={"XLA_BRIDGE_PRIVATE_APIS": "0"})
+
+
+# Slowest first, so that the last to finish is a short one.
+CONFIGURATIONS: dict[str, Callable[[Path, Sequence[str]], None]] = {
+    "asan": _asan,
+    "oldest": _oldest,
+    "newest": _newest,
+    "public": _public,
+}
+
+
+def _test(name: str, pytest_args: Sequence[str]) -> None:
+    tree = CACHE / "matrix" / name
+    with locked(tree):
+        _copy_checkout(tree)
+        CONFIGURATIONS[name](tree, ["-m", "pytest", *pytest_args])
+
+
+def run_matrix(names: Iterable[str], pytest_args: Sequence[str]) -> None:
+    """Tests the named configurations, one per core at a time."""
+    run_stages({name: functools.partial(_test, name, pytest_args) for name in names})
