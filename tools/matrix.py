@@ -25,6 +25,9 @@ def run_python(
         "JAX_PLATFORMS": os.environ.get("JAX_PLATFORMS") or "cpu",
         "PJRT_DEVICE": "CPU",
         "PYTHONPATH": tree,
+        # Without cached bytecode, every process would spend seconds compiling torch.
+        "PYTHONDONTWRITEBYTECODE": "",
+        "PYTHONPYCACHEPREFIX": CACHE / "bytecode",
     }
     run(environments.python(environment), *args, env={**env, **(variables or {})}, cwd=tree)
 
