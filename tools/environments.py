@@ -39,7 +39,7 @@ ENVIRONMENTS = {
         pip=("ruff==0.17.8", "mypy==2.5.0", "clang-format==23.1.5", "clang-tidy==23.1.7"),
     ),
     "oldest": Environment(
-        conda=("python=3.12", "pip", "pytorch=2.9.*=cpu_generic*"),
+        conda=("python=3.12", "pip", "pytorch 2.9.* cpu_generic*"),
         pip=(*_TESTS, "jax==0.7.1", "torch_xla==2.9.0", "scikit-learn", "optax", "safetensors"),
         machines=("x86_64",),
     ),
