@@ -1,0 +1,78 @@
+"""How a comparison is timed."""
+
+import dataclasses
+import gc
+import statistics
+import time
+from collections.abc import Callable
+
+Work = Callable[[], object]
+
+# Each side gets about this long per round, and the sides take turns, so that a slow spell of the
+# machine falls on all of them.
+_SLICE_SECONDS = 0.02
+_ROUNDS = 21
+
+
+@dataclasses.dataclass
+class Case:
+    """One piece of work, done by xla-bridge and by its peers.
+
+    Attributes:
+        peers: By name. The ratio is taken against the fastest.
+        target: The ratio that the project aims for.
+        floor: The least that the work could cost: the bare calls, or a plain copy.
+    """
+
+    name: str
+    ours: Work
+    peers: dict[str, Work]
+    target: float
+    floor: Work | None = None
+
+
+@dataclasses.dataclass
+class Result:
+    """Median seconds per call. `ratio` is the median of each round's peer over ours."""
+
+    name: str
+    ours: float
+    peer_name: str
+    peer: float
+    ratio: float
+    target: float
+    floor: float | None
+
+
+def _seconds_per_call(work: Work, calls: int) -> float:
+    start = time.perf_counter()
+    for _ in range(calls):
+        work()
+    return (time.perf_counter() - start) / calls
+
+
+def _calls_per_slice(work: Work) -> int:
+    work()  # Compiles and fills caches.
+    calls = 1
+    while (seconds := _seconds_per_call(work, calls)) * calls < _SLICE_SECONDS / 10:
+        calls *= 10
+    return max(1, round(_SLICE_SECONDS / seconds))
+
+
+def measure(case: Case) -> Result:
+    """Times every side of `case`, interleaved. Dropping a result counts toward its call."""
+    sides = {"ours": case.ours, **case.peers}
+    if case.floor is not None:
+        sides["floor"] = case.floor
+    calls = {name: _calls_per_slice(work) for name, work in sides.items()}
+    times: dict[str, list[float]] = {name: [] for name in sides}
+    gc.collect()
+    for _ in range(_ROUNDS):
+        for name, work in sides.items():
+            times[name].append(_seconds_per_call(work, calls[name]))
+    medians = {name: statistics.median(samples) for name, samples in times.items()}
+    peer = min(case.peers, key=medians.__getitem__)
+    ratio = statistics.median(p / o for p, o in zip(times[peer], times["ours"], strict=True))
+    return Result(
+        case.name, medians["ours"], peer, medians[peer], ratio, case.target, medians.get("floor")
+    )

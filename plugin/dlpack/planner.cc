@@ -1,0 +1,214 @@
+#include "plugin/dlpack/planner.h"
+
+#include <algorithm>
+
+#include "plugin/dlpack/platform.h"
+
+namespace xla_bridge {
+namespace {
+
+constexpr Reasons kNeedsTransfer = kOtherMemory | kNoExport | kPartitioned;
+
+int64_t RequiredAlignment(const TensorInfo& source, const Destination& to) {
+  int64_t alignment = to.capabilities.alignment;
+  if (const Platform* platform = FindPlatform(to.device.device_type)) {
+    alignment = std::min(alignment, platform->alignment);
+  }
+  return std::max(alignment, source.dtype.itemsize());
+}
+
+Reasons WhyNotTheseStrides(const TensorInfo& source, Layouts layouts,
+                           const Request& request) {
+  if (source.IsRowMajor()) return 0;
+  if (request.row_major) layouts = Layouts::kRowMajor;
+  if (source.IsDense()) {
+    return layouts == Layouts::kRowMajor ? kOrder : Reasons{0};
+  }
+  // The result of a move is writable, which repeated elements are not.
+  const bool unfit =
+      layouts >= Layouts::kDense ||
+      (layouts == Layouts::kNonNegative && source.HasNegativeStride()) ||
+      (request.donate && source.IsBroadcast());
+  return unfit ? kStrides : Reasons{0};
+}
+
+// Why `to` cannot view memory that it can address.
+Reasons WhyNotView(const TensorInfo& source, const Destination& to,
+                   const Request& request) {
+  const Capabilities& target = to.capabilities;
+  Reasons reasons = WhyNotTheseStrides(source, target.layouts, request);
+  if ((source.address() & (RequiredAlignment(source, to) - 1)) != 0) {
+    reasons |= kMisaligned;
+  }
+  if (!to.imports || target.copied_dtypes[source.dtype.index()]) {
+    reasons |= kNoImport;
+  }
+  if (source.size() == 0) return reasons;
+  if (source.access == Access::kReadOnly &&
+      (request.donate || !target.honors_read_only)) {
+    reasons |= kReadOnly;
+  }
+  if (target.reads_late && source.access != Access::kImmutable &&
+      !request.donate && !request.copy.has_value()) {
+    reasons |= kLateReader;
+  }
+  return reasons;
+}
+
+struct Wording {
+  std::string cause;
+  const char* way_out = nullptr;  // Besides copy=None.
+};
+
+Wording Word(Reason reason, const TensorInfo& source, const Destination& to) {
+  const std::string& target = to.capabilities.name;
+  const char* dtype = source.dtype.name();
+  switch (reason) {
+    case kUnresolved:
+      return {
+          "its bytes are not its values in a form that DLPack can describe "
+          "(it is lazily conjugated or negated, byte-swapped or oddly spaced)"};
+    case kNoExport:
+      return {StrCat("its framework cannot lend ", dtype, " memory on ",
+                     DeviceName(source.device))};
+    case kPartitioned:
+      return {"it is spread over several devices",
+              "take its shards with xla_bridge.shards"};
+    case kAliased:
+      return {
+          "it is donated, but another view or pending work can reach its "
+          "memory",
+          "drop the other views first"};
+    case kBoolBytes:
+      return {"it holds bools whose bytes are neither 0 nor 1"};
+    case kOverflow:
+      return {StrCat("it holds a value that does not fit in ",
+                     source.dtype.Narrowed().name())};
+    case kRequested:
+      return {"copy=True was given"};
+    case kStrides:
+      return {StrCat("its strides ", ToString(source.strides), " for shape ",
+                     ToString(source.shape),
+                     source.IsBroadcast()         ? " repeat elements"
+                     : source.HasNegativeStride() ? " run backwards"
+                                                  : " are not dense"),
+              "make it contiguous first"};
+    case kOrder:
+      return {StrCat("its strides ", ToString(source.strides), " for shape ",
+                     ToString(source.shape), " are not row-major"),
+              "make it contiguous first"};
+    case kMisaligned:
+      return {StrCat("its address is not aligned to ",
+                     RequiredAlignment(source, to), " bytes, as ", target,
+                     " needs")};
+    case kNarrowing:
+      return {StrCat(dtype, " narrows to ", source.dtype.Narrowed().name(),
+                     " while x64 mode is off"),
+              "enable jax_enable_x64"};
+    case kReadOnly:
+      return {StrCat("it is read-only, and ", target, " could write to it")};
+    case kLateReader:
+      return {StrCat("it is mutable, and ", target,
+                     " reads a loan only when its graph runs")};
+    case kOtherMemory:
+      return {StrCat("it is on ", DeviceName(source.device), " and goes to ",
+                     DeviceName(to.device))};
+    case kNoImport:
+      return {StrCat(target, " cannot view foreign ", dtype, " memory on ",
+                     DeviceName(to.device))};
+    case kNoDType:
+      return {StrCat(target, " has no dtype ", dtype)};
+  }
+  return {};
+}
+
+std::vector<Wording> WordAll(Reasons reasons, const TensorInfo& source,
+                             const Destination& to) {
+  std::vector<Wording> all;
+  for (Reasons bit = 1; bit <= kNoDType; bit <<= 1) {
+    if ((reasons & bit) != 0) {
+      all.push_back(Word(static_cast<Reason>(bit), source, to));
+    }
+  }
+  return all;
+}
+
+bool Narrows(const TensorInfo& source, const Destination& to) {
+  return to.narrows && source.dtype.is_wide();
+}
+
+}  // namespace
+
+Reasons FactsToScan(const TensorInfo& source, const Destination& to,
+                    const Request& request) {
+  if (Narrows(source, to) && request.narrow == Narrow::kCheck) return kOverflow;
+  // XLA writes only 0 and 1, and a scan on a device would stall its stream.
+  if (source.dtype.is_bool() && source.access != Access::kImmutable &&
+      HostCanRead(source.device)) {
+    return kBoolBytes;
+  }
+  return 0;
+}
+
+Plan MakePlan(const TensorInfo& source, Reasons facts, const Destination& to,
+              const Request& request) {
+  const bool narrows = Narrows(source, to);
+  const DType dtype = narrows ? source.dtype.Narrowed() : source.dtype;
+  if (!to.capabilities.dtypes[dtype.index()]) {
+    return {Action::kRefuse, kNoDType, dtype};
+  }
+  if (narrows && (request.narrow == Narrow::kRaise || (facts & kOverflow))) {
+    return {Action::kRefuse, kNarrowing | (facts & kOverflow), dtype};
+  }
+
+  Reasons reasons = facts | (narrows ? kNarrowing : Reasons{0});
+  if (request.copy == true) reasons |= kRequested;
+  if (!CanAddress(to.device, source.device)) reasons |= kOtherMemory;
+  if ((reasons & kNeedsTransfer) == 0) {
+    reasons |= WhyNotView(source, to, request);
+  }
+
+  if (reasons == 0) return {Action::kShare, reasons, dtype};
+  if (request.copy == false) return {Action::kRefuse, reasons, dtype};
+  // With no import on a device, the only way in is through the host.
+  const bool staged = (reasons & kNeedsTransfer) != 0 ||
+                      ((reasons & kNoImport) && !HostCanRead(source.device));
+  return {staged ? Action::kTransfer : Action::kCopy, reasons, dtype};
+}
+
+std::vector<std::string> ExplainPlan(const Plan& plan, const TensorInfo& source,
+                                     const Destination& to) {
+  std::vector<std::string> causes;
+  for (Wording& wording : WordAll(plan.reasons, source, to)) {
+    causes.push_back(std::move(wording.cause));
+  }
+  return causes;
+}
+
+Error Refusal(const Plan& plan, const TensorInfo& source, const Destination& to,
+              const Request& request, std::string_view subject) {
+  const std::vector<Wording> all = WordAll(plan.reasons, source, to);
+  std::string causes;
+  for (const Wording& wording : all) {
+    causes += (causes.empty() ? "" : "; ") + wording.cause;
+  }
+  if (plan.reasons == kNoDType) {
+    return {ErrorKind::kInvalidTensor,
+            StrCat("Cannot hand off ", subject, ": ", causes,
+                   ". Cast it to a dtype that both sides have.")};
+  }
+  if ((plan.reasons & kOverflow) ||
+      ((plan.reasons & kNarrowing) && request.narrow == Narrow::kRaise)) {
+    return {ErrorKind::kNarrowing,
+            StrCat("Cannot narrow ", subject, ": ", causes,
+                   ". Enable jax_enable_x64, or pass narrow=\"allow\" to cast "
+                   "as JAX does.")};
+  }
+  const char* way_out = all.size() == 1 ? all.front().way_out : nullptr;
+  return {ErrorKind::kCopyRequired,
+          StrCat("Specified copy=False for ", subject,
+                 ", which requires a copy: ", causes, ". Pass copy=None",
+                 way_out ? ", or " : "", way_out ? way_out : "", ".")};
+}
+
+}  // namespace xla_bridge

@@ -1,0 +1,29 @@
+// The parts of the `_core` module. xla_bridge/_core.pyi documents what each
+// defines.
+
+#ifndef PLUGIN_PYTHON_BINDINGS_H_
+#define PLUGIN_PYTHON_BINDINGS_H_
+
+#include <nanobind/nanobind.h>
+
+#include "plugin/dlpack/error.h"
+#include "plugin/dlpack/planner.h"
+
+namespace xla_bridge {
+
+void BindTensor(nanobind::module_& m);
+void BindPlanner(nanobind::module_& m);
+void BindLedger(nanobind::module_& m);
+void BindTree(nanobind::module_& m);
+void BindRoute(nanobind::module_& m);
+
+// An instance of the class in xla_bridge._errors that stands for `error`.
+nanobind::object ToException(const Error& error);
+
+// Checks the options of a hand-off as a user gave them.
+Request ParseRequest(nanobind::handle copy, nanobind::handle donate,
+                     nanobind::handle order, nanobind::handle narrow);
+
+}  // namespace xla_bridge
+
+#endif  // PLUGIN_PYTHON_BINDINGS_H_

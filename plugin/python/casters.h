@@ -1,0 +1,113 @@
+// How the core's value types look in Python: a device is a pair of ints, and an
+// enumerator is its name.
+
+#ifndef PLUGIN_PYTHON_CASTERS_H_
+#define PLUGIN_PYTHON_CASTERS_H_
+
+#include <nanobind/nanobind.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
+#include <nanobind/stl/vector.h>
+
+#include <array>
+#include <optional>
+#include <string_view>
+#include <utility>
+
+#include "plugin/dlpack/ledger.h"
+#include "plugin/dlpack/planner.h"
+
+namespace xla_bridge {
+
+// The names of an enum's values, in order.
+template <typename Enum>
+inline constexpr std::array<const char*, 0> kEnumNames{};
+template <>
+inline constexpr std::array kEnumNames<Access>{"writable", "immutable",
+                                               "read-only"};
+template <>
+inline constexpr std::array kEnumNames<Action>{"share", "copy", "transfer",
+                                               "refuse"};
+template <>
+inline constexpr std::array kEnumNames<Layouts>{"any", "non-negative", "dense",
+                                                "row-major"};
+template <>
+inline constexpr std::array kEnumNames<Narrow>{"check", "allow", "raise"};
+template <>
+inline constexpr std::array kEnumNames<Tenure>{"loan", "move", "copy"};
+
+template <typename Enum>
+std::optional<Enum> ParseEnum(nanobind::handle name) {
+  if (!nanobind::isinstance<nanobind::str>(name)) return std::nullopt;
+  for (size_t i = 0; i < kEnumNames<Enum>.size(); ++i) {
+    if (PyUnicode_CompareWithASCIIString(name.ptr(), kEnumNames<Enum>[i]) ==
+        0) {
+      return static_cast<Enum>(i);
+    }
+  }
+  return std::nullopt;
+}
+
+inline nanobind::tuple ToTuple(const Dims& dims) {
+  return nanobind::tuple(nanobind::cast(dims));
+}
+
+}  // namespace xla_bridge
+
+namespace nanobind::detail {
+
+template <typename Enum>
+struct enum_name_caster {
+  NB_TYPE_CASTER(Enum, const_name("str"))
+
+  bool from_python(handle name, uint32_t /*flags*/,
+                   cleanup_list* /*cleanup*/) noexcept {
+    const std::optional<Enum> parsed = xla_bridge::ParseEnum<Enum>(name);
+    if (parsed) value = *parsed;
+    return parsed.has_value();
+  }
+  static handle from_cpp(Enum enumerator, rv_policy /*policy*/,
+                         cleanup_list* /*cleanup*/) noexcept {
+    return PyUnicode_FromString(
+        xla_bridge::kEnumNames<Enum>[static_cast<size_t>(enumerator)]);
+  }
+};
+
+template <>
+struct type_caster<xla_bridge::Access> : enum_name_caster<xla_bridge::Access> {
+};
+template <>
+struct type_caster<xla_bridge::Action> : enum_name_caster<xla_bridge::Action> {
+};
+template <>
+struct type_caster<xla_bridge::Layouts>
+    : enum_name_caster<xla_bridge::Layouts> {};
+template <>
+struct type_caster<xla_bridge::Tenure> : enum_name_caster<xla_bridge::Tenure> {
+};
+
+template <>
+struct type_caster<DLDevice> {
+  NB_TYPE_CASTER(DLDevice, const_name("tuple[int, int]"))
+  using Pair = std::pair<int32_t, int32_t>;
+
+  bool from_python(handle source, uint32_t flags,
+                   cleanup_list* cleanup) noexcept {
+    make_caster<Pair> caster;
+    if (!caster.from_python(source, flags, cleanup)) return false;
+    const Pair pair = caster.operator Pair();
+    value = {static_cast<DLDeviceType>(pair.first), pair.second};
+    return true;
+  }
+  static handle from_cpp(DLDevice device, rv_policy policy,
+                         cleanup_list* cleanup) noexcept {
+    return make_caster<Pair>::from_cpp(
+        Pair{device.device_type, device.device_id}, policy, cleanup);
+  }
+};
+
+}  // namespace nanobind::detail
+
+#endif  // PLUGIN_PYTHON_CASTERS_H_

@@ -1,0 +1,143 @@
+#include "plugin/python/gil.h"
+
+#include <pthread.h>
+
+#include <atomic>
+#include <chrono>
+#include <memory>
+#include <mutex>
+#include <thread>
+#include <vector>
+
+namespace nb = nanobind;
+
+namespace xla_bridge {
+namespace {
+
+// How long exit waits for a release that another thread has begun.
+constexpr std::chrono::seconds kExitPatience{2};
+
+struct Release {
+  void (*function)(void*);
+  void* payload;
+
+  // A deleter may run Python code, which a pending exception would derail.
+  void Run() const {
+    if (PyErr_Occurred() == nullptr) return function(payload);
+    const nb::error_scope pending;
+    function(payload);
+  }
+};
+
+struct State {
+  std::mutex mutex;
+  std::vector<Release> queue;  // Guarded by `mutex`.
+  std::atomic<bool> any_queued{false};
+  std::atomic<int> in_progress{0};
+  std::atomic<bool> exiting{false};
+  std::thread::id exiting_thread;  // Written before `exiting`.
+};
+
+// Never destroyed: workers may drop owners after the interpreter is gone.
+State& GetState() {
+  static auto* const state = new State;
+  return *state;
+}
+
+void RunWithGil(Release release) {
+  const PyGILState_STATE gil = PyGILState_Ensure();
+  release.Run();
+  PyGILState_Release(gil);
+}
+
+void Enqueue(Release release) {
+  State& state = GetState();
+  {
+    const std::lock_guard lock(state.mutex);
+    state.queue.push_back(release);
+    if (state.any_queued.exchange(true)) return;
+  }
+  // If Python's own queue is full, the next hand-off runs ours.
+  Py_AddPendingCall([](void*) { return RunQueuedReleases(), 0; }, nullptr);
+}
+
+void Dispatch(Release release) {
+  State& state = GetState();
+  ++state.in_progress;
+  if (state.exiting) {
+    // Asking for the GIL now would end any other thread mid-destructor.
+    if (std::this_thread::get_id() == state.exiting_thread &&
+        Py_IsInitialized() != 0) {
+      RunWithGil(release);
+    }
+  } else if (PyGILState_GetThisThreadState() != nullptr) {
+    RunWithGil(release);
+  } else {
+    Enqueue(release);
+  }
+  --state.in_progress;
+}
+
+void AtExit() {
+  State& state = GetState();
+  state.exiting_thread = std::this_thread::get_id();
+  state.exiting = true;
+  {
+    const nb::gil_scoped_release unlocked;
+    const auto deadline = std::chrono::steady_clock::now() + kExitPatience;
+    while (state.in_progress > 0 &&
+           std::chrono::steady_clock::now() < deadline) {
+      std::this_thread::yield();
+    }
+  }
+  RunQueuedReleases();
+}
+
+class GilOwner {
+ public:
+  explicit GilOwner(Release release) : release_(release) {}
+  GilOwner(const GilOwner&) = delete;
+  GilOwner& operator=(const GilOwner&) = delete;
+  ~GilOwner() { Dispatch(release_); }
+
+ private:
+  Release release_;
+};
+
+}  // namespace
+
+Owner OwnUnderGil(void (*release)(void*), void* payload) {
+  return std::make_shared<GilOwner>(Release{release, payload});
+}
+
+Owner OwnObject(nb::object object) {
+  Owner owner =
+      OwnUnderGil([](void* held) { Py_DECREF(static_cast<PyObject*>(held)); },
+                  object.ptr());
+  object.release();
+  return owner;
+}
+
+void RunQueuedReleases() {
+  State& state = GetState();
+  if (!state.any_queued.load(std::memory_order_relaxed)) return;
+  std::vector<Release> queue;
+  {
+    const std::lock_guard lock(state.mutex);
+    queue.swap(state.queue);
+    state.any_queued = false;
+  }
+  for (const Release& release : queue) release.Run();
+}
+
+void InstallReleaseHooks() {
+  pthread_atfork([] { GetState().mutex.lock(); },
+                 [] { GetState().mutex.unlock(); },
+                 [] {
+                   GetState().mutex.unlock();
+                   GetState().in_progress = 0;  // Those threads are gone.
+                 });
+  nb::module_::import_("atexit").attr("register")(nb::cpp_function(AtExit));
+}
+
+}  // namespace xla_bridge

@@ -1,0 +1,51 @@
+#include <nanobind/nanobind.h>
+
+#include <array>
+#include <exception>
+
+#include "plugin/python/bindings.h"
+#include "plugin/python/gil.h"
+
+namespace nb = nanobind;
+
+namespace xla_bridge {
+
+nb::object ToException(const Error& error) {
+  constexpr std::array kClasses{"CopyRequiredError", "NarrowingError",
+                                "DeviceError", "InvalidTensorError"};
+  return nb::module_::import_("xla_bridge._errors")
+      .attr(kClasses.at(static_cast<size_t>(error.kind())))(error.what());
+}
+
+namespace {
+
+void TranslateError(const std::exception_ptr& thrown, void* /*payload*/) {
+  try {
+    std::rethrow_exception(thrown);
+  } catch (const Error& error) {
+    const nb::object exception = ToException(error);
+    PyErr_SetObject(exception.type().ptr(), exception.ptr());
+  }
+}
+
+// No bytecode runs between the two calls, so no other thread does either.
+nb::object CallUnless(nb::handle guard, nb::handle action) {
+  return nb::bool_(guard()) ? nb::none() : action();
+}
+
+}  // namespace
+}  // namespace xla_bridge
+
+NB_MODULE(_core, m) {
+  // Loans that are live at exit are leaked on purpose; see gil.h.
+  nb::set_leak_warnings(false);
+  nb::register_exception_translator(xla_bridge::TranslateError);
+  xla_bridge::InstallReleaseHooks();
+
+  xla_bridge::BindTensor(m);
+  xla_bridge::BindPlanner(m);
+  xla_bridge::BindLedger(m);
+  xla_bridge::BindTree(m);
+  xla_bridge::BindRoute(m);
+  m.def("call_unless", xla_bridge::CallUnless);
+}

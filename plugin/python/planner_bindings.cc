@@ -1,0 +1,147 @@
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "plugin/dlpack/planner.h"
+#include "plugin/dlpack/platform.h"
+#include "plugin/python/bindings.h"
+#include "plugin/python/casters.h"
+
+namespace nb = nanobind;
+using nb::literals::operator""_a;
+
+namespace xla_bridge {
+namespace {
+
+[[noreturn]] void ThrowBadOption(const char* expected, nb::handle given) {
+  throw nb::value_error(
+      StrCat(expected, ", got ", nb::repr(given).c_str(), ".").c_str());
+}
+
+// NumPy's bools and 0 or 1 are taken too; "never" or "False" would read as
+// true.
+bool ParseFlag(const char* expected, nb::handle flag) {
+  if (flag.is(Py_True) || flag.is(Py_False)) return flag.is(Py_True);
+  if (flag.equal(nb::bool_(true))) return true;
+  if (flag.equal(nb::bool_(false))) return false;
+  ThrowBadOption(expected, flag);
+}
+
+bool IsText(nb::handle object, const char* text) {
+  return nb::isinstance<nb::str>(object) &&
+         PyUnicode_CompareWithASCIIString(object.ptr(), text) == 0;
+}
+
+DTypeSet ToDTypeSet(const nb::iterable& names) {
+  DTypeSet set;
+  for (const nb::handle name : names) {
+    set.set(DType::FromName(nb::cast<std::string_view>(name)).index());
+  }
+  return set;
+}
+
+void BindPlatforms(nb::module_& m) {
+  nb::class_<Platform>(m, "Platform")
+      .def_ro("name", &Platform::name)
+      .def_ro("device_type", &Platform::device_type)
+      .def_ro("pinned_type", &Platform::pinned_type)
+      .def_ro("managed_type", &Platform::managed_type)
+      .def_ro("alignment", &Platform::alignment)
+      .def_ro("has_streams", &Platform::has_streams)
+      .def_ro("needs_fence", &Platform::needs_fence);
+  m.def("platform_of", nb::overload_cast<int32_t>(FindPlatform),
+        nb::rv_policy::reference);
+  m.def("platform_named", nb::overload_cast<std::string_view>(FindPlatform),
+        nb::rv_policy::reference);
+  m.def("host_can_read", HostCanRead);
+  m.def("can_address", CanAddress);
+  m.def("check_stream", CheckStream, "memory"_a, "stream"_a.none());
+  m.def("device_name", DeviceName);
+}
+
+}  // namespace
+
+Request ParseRequest(nb::handle copy, nb::handle donate, nb::handle order,
+                     nb::handle narrow) {
+  Request request;
+  if (!copy.is_none()) {
+    request.copy = ParseFlag("copy must be None, True or False", copy);
+  }
+  request.donate = ParseFlag("donate must be True or False", donate);
+  request.row_major = !IsText(order, "K");
+  if (request.row_major && !IsText(order, "C")) {
+    ThrowBadOption("order must be 'K' or 'C'", order);
+  }
+  const std::optional<Narrow> mode = ParseEnum<Narrow>(narrow);
+  if (!mode)
+    ThrowBadOption("narrow must be 'check', 'allow' or 'raise'", narrow);
+  request.narrow = *mode;
+  return request;
+}
+
+void BindPlanner(nb::module_& m) {
+  BindPlatforms(m);
+
+  m.attr("UNRESOLVED") = Reasons{kUnresolved};
+  m.attr("NO_EXPORT") = Reasons{kNoExport};
+  m.attr("PARTITIONED") = Reasons{kPartitioned};
+  m.attr("ALIASED") = Reasons{kAliased};
+  m.attr("BOOL_BYTES") = Reasons{kBoolBytes};
+  m.attr("OVERFLOW") = Reasons{kOverflow};
+
+  nb::class_<Capabilities>(m, "Capabilities")
+      .def(
+          "__init__",
+          [](Capabilities* self, std::string name, int64_t alignment,
+             Layouts layouts, const nb::iterable& dtypes,
+             const nb::iterable& copied_dtypes, bool honors_read_only,
+             bool reads_late) {
+            new (self) Capabilities{std::move(name),
+                                    alignment,
+                                    layouts,
+                                    ToDTypeSet(dtypes),
+                                    ToDTypeSet(copied_dtypes),
+                                    honors_read_only,
+                                    reads_late};
+          },
+          "name"_a, nb::kw_only(), "alignment"_a = 1, "layouts"_a, "dtypes"_a,
+          "copied_dtypes"_a = nb::tuple(), "honors_read_only"_a = false,
+          "reads_late"_a = false)
+      .def_ro("name", &Capabilities::name);
+
+  nb::class_<Destination>(m, "Destination")
+      .def(
+          "__init__",
+          [](Destination* self, const Capabilities& capabilities,
+             DLDevice device, bool narrows, bool imports) {
+            new (self) Destination{capabilities, device, narrows, imports};
+          },
+          nb::keep_alive<1, 2>())
+      .def_ro("device", &Destination::device);
+
+  nb::class_<Request>(m, "Request")
+      .def(
+          "__init__",
+          [](Request* self, nb::handle copy, nb::handle donate,
+             nb::handle order, nb::handle narrow) {
+            new (self) Request(ParseRequest(copy, donate, order, narrow));
+          },
+          "copy"_a.none() = nb::none(), "donate"_a.none() = false,
+          "order"_a.none() = "K", "narrow"_a.none() = "check")
+      .def_ro("copy", &Request::copy)
+      .def_ro("donate", &Request::donate);
+
+  nb::class_<Plan>(m, "Plan")
+      .def_ro("action", &Plan::action)
+      .def_prop_ro("dtype", [](const Plan& plan) { return plan.dtype.name(); })
+      .def("explain", ExplainPlan)
+      .def("refusal",
+           [](const Plan& plan, const TensorInfo& source, const Destination& to,
+              const Request& request, std::string_view subject) {
+             return ToException(Refusal(plan, source, to, request, subject));
+           });
+  m.def("facts_to_scan", FactsToScan);
+  m.def("make_plan", MakePlan);
+}
+
+}  // namespace xla_bridge

@@ -1,0 +1,330 @@
+"""Moves: `donate=True` on every hand-off."""
+
+import contextlib
+import gc
+from unittest import mock
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import torch
+from absl.testing import parameterized
+
+import xla_bridge as xb
+from tests.tensors import (
+    FRAMEWORKS,
+    aligned,
+    assert_holds,
+    increment,
+    is_retired,
+    make,
+    pointer,
+    ramp,
+    settled_loans,
+    slow_sum,
+)
+from xla_bridge import _core
+
+
+@contextlib.contextmanager
+def allocations_fail(after):
+    """Makes the check that precedes each snapshot fail, as it does when memory runs out."""
+    with mock.patch.object(_core, "check_allocatable", side_effect=[None] * after + [MemoryError]):
+        yield
+
+
+class MoveTest(parameterized.TestCase):
+    @parameterized.product(source=FRAMEWORKS, target=FRAMEWORKS, copy=[None, True])
+    def test_source_is_retired_and_result_is_writable(self, source, target, copy):
+        tensor = make(source, ramp(3, 4))
+        address = pointer(tensor)
+        result = xb.convert(tensor, target, donate=True, copy=copy)
+        self.assertTrue(is_retired(tensor))
+        assert_holds(result, ramp(3, 4))
+        if copy:
+            self.assertNotEqual(pointer(result), address)
+        if target != "jax":
+            result += 1
+            assert_holds(result, ramp(3, 4) + 1)
+
+    @pytest.mark.private_api
+    @parameterized.product(source=FRAMEWORKS, target=FRAMEWORKS, copy=[None, False])
+    def test_sole_owner_moves_without_a_copy(self, source, target, copy):
+        tensor = make(source, ramp(3, 4))
+        address, loans = pointer(tensor), settled_loans()
+        result = xb.convert(tensor, target, donate=True, copy=copy)
+        self.assertEqual((pointer(result), xb.stats().live_loans), (address, loans))
+        self.assertTrue(is_retired(tensor))
+
+    @parameterized.product(source=FRAMEWORKS, copy=[None, True])
+    def test_export_and_capsule(self, source, copy):
+        tensor = make(source, ramp(4))
+        exported = xb.export(tensor, donate=True, copy=copy)
+        self.assertTrue(is_retired(tensor))
+        self.assertFalse(exported.readonly)
+        tensor = make(source, ramp(4))
+        capsule = xb.to_dlpack(tensor, donate=True, copy=copy)
+        self.assertTrue(is_retired(tensor))
+        for moved in (exported, capsule):
+            assert_holds(torch.from_dlpack(moved), ramp(4))
+
+    @parameterized.product(source=FRAMEWORKS, target=FRAMEWORKS, shape=[(), (0, 2)])
+    def test_scalar_and_empty(self, source, target, shape):
+        assert_holds(xb.convert(make(source, ramp(*shape)), target, donate=True), ramp(*shape))
+
+    @parameterized.product(source=["jax", "torch"], copy=[None, True])
+    def test_tied_leaves(self, source, copy):
+        tensor = make(source, ramp(4))
+        alias = jax.device_put(tensor, tensor.device) if source == "jax" else tensor.detach()
+        results = xb.to_numpy([tensor, alias, tensor], donate=True, copy=copy)
+        self.assertLen({id(result) for result in results}, 3 if copy else 1)
+        for result in results:
+            assert_holds(result, ramp(4))
+        self.assertTrue(is_retired(tensor) and is_retired(alias))
+
+
+class OutOfJaxTest(parameterized.TestCase):
+    def test_aliases_are_deleted(self):
+        array = make("jax", ramp(4))
+        aliases = jax.device_put(array, array.device), array.addressable_data(0)
+        xb.to_torch(array, donate=True)
+        self.assertEqual([alias.is_deleted() for alias in aliases], [True, True])
+
+    def test_pending_readers_finish_first(self):
+        slow_sum(jnp.ones(1 << 16)).block_until_ready()
+        for _ in range(4):
+            array = make("jax", np.ones(1 << 16, np.float32))
+            total = slow_sum(array)
+            xb.to_torch(array, donate=True).zero_()
+            self.assertEqual(float(total), 1 << 16)
+
+    @parameterized.parameters(xb.to_torch, np.asarray, np.from_dlpack)
+    def test_earlier_view_keeps_its_values(self, view_of):
+        array = make("jax", ramp(64))
+        view = view_of(array)
+        before = xb.stats()
+        xb.to_torch(array, donate=True).zero_()
+        assert_holds(view, ramp(64))
+        self.assertTrue(array.is_deleted())
+        self.assertEqual(xb.stats().copied.count, before.copied.count + 1)
+
+    @parameterized.parameters(xb.to_jax, jax.dlpack.from_dlpack)
+    def test_foreign_memory_is_not_given_away(self, view_of):
+        tensor = make("torch", ramp(64))
+        xb.to_numpy(view_of(tensor), donate=True)[...] = 0
+        assert_holds(tensor, ramp(64))
+
+    def test_known_loan_is_refused_before_anything_moves(self):
+        tree = {"free": make("jax", ramp(4)), "lent": make("jax", ramp(4))}
+        view = xb.to_torch(tree["lent"])
+        with self.assertRaisesRegex(xb.CopyRequiredError, r"tree\['lent'\].*another view"):
+            xb.to_torch(tree, donate=True, copy=False)
+        self.assertEqual(pointer(tree["lent"]), pointer(view))
+        assert_holds(tree["free"], ramp(4))
+
+    @pytest.mark.private_api
+    def test_view_that_only_the_move_reveals_is_refused_and_undone(self):
+        tree = {"free": make("jax", ramp(4)), "viewed": make("jax", ramp(4))}
+        view = np.asarray(tree["viewed"])
+        with self.assertRaisesRegex(xb.CopyRequiredError, r"tree\['viewed'\]"):
+            xb.to_torch(tree, donate=True, copy=False)
+        for leaf in (*tree.values(), *xb.to_torch(tree).values(), view):
+            assert_holds(leaf, ramp(4))
+
+    def test_late_refusal_loses_no_value(self):
+        tree = [make("jax", ramp(4)), make("jax", ramp(4))]
+        view = np.asarray(tree[1])
+        with self.assertRaises(xb.CopyRequiredError) as caught:
+            xb.to_torch(tree, donate=True, copy=False)
+        for leaf in (*getattr(caught.exception, "salvaged", tree), view):
+            assert_holds(leaf, ramp(4))
+
+    def test_move_inside_a_trace_and_with_jit_disabled(self):
+        def move(array):
+            address = pointer(array)
+            self.assertEqual(pointer(xb.to_torch(array, donate=True, copy=False)), address)
+            self.assertTrue(array.is_deleted())
+
+        first, second = make("jax", ramp(4)), make("jax", ramp(4))
+        jax.jit(lambda: move(first))()
+        with jax.disable_jit():
+            move(second)
+
+    def test_one_compilation_serves_a_tree(self):
+        tree = [make("jax", ramp(size)) for size in range(101, 111)]
+        with jax.log_compiles(), self.assertLogs("jax", "WARNING") as logs:
+            xb.to_torch(tree, donate=True)
+        self.assertLen([line for line in logs.output if "Finished XLA compilation" in line], 1)
+
+    def test_leaves_on_several_devices_stay_there(self):
+        devices = jax.devices()[:3]
+        with jax.default_device(devices[2]):
+            tree = [jnp.copy(jax.device_put(ramp(4), device)) for device in devices[:2]] + [
+                jnp.ones(4)
+            ]
+        self.assertEqual([leaf.device for leaf in xb.to_jax(tree, donate=True)], devices)
+
+
+class IntoJaxTest(parameterized.TestCase):
+    @parameterized.named_parameters(
+        ("view", lambda t: t[1:]),
+        ("detached", lambda t: t.detach()),
+        ("numpy", lambda t: t.numpy()),
+        ("storage", lambda t: t.untyped_storage()),
+        ("capsule", torch.to_dlpack),
+        ("loan", xb.to_numpy),
+        ("saved_for_backward", lambda t: t * torch.ones(64, requires_grad=True)),
+    )
+    def test_another_way_to_the_storage_forces_a_copy(self, reach):
+        tensor = make("torch", ramp(64))
+        address, other = pointer(tensor), reach(tensor)
+        with self.assertRaises(xb.CopyRequiredError):
+            xb.to_jax(tensor, donate=True, copy=False)
+        self.assertNotEqual(pointer(xb.to_jax(tensor, donate=True)), address)
+        self.assertTrue(is_retired(tensor))
+        del other
+
+    def test_memory_that_torch_does_not_own_is_copied(self):
+        for tensor in (torch.from_numpy(aligned(ramp(64))), torch.ones(64).share_memory_()):
+            (entry,) = xb.explain(tensor, donate=True)
+            self.assertEqual(entry.action, "copy")
+
+    @pytest.mark.private_api
+    def test_ended_loan_does_not_force_a_copy(self):
+        tensor = make("torch", ramp(64))
+        address = pointer(xb.to_numpy(tensor))
+        self.assertEqual(pointer(xb.to_jax(tensor, donate=True)), address)
+
+    def test_numpy_view_of_a_reachable_array_is_copied(self):
+        block = np.zeros(128, np.float32)
+        start = -pointer(block) % 64 // 4
+        result = xb.to_jax(block[start : start + 16], donate=True)
+        block[...] = 1
+        assert_holds(result, np.zeros(16, np.float32))
+
+    def test_read_only_and_broadcast_sources_become_writable(self):
+        frozen = aligned(ramp(4))
+        frozen.flags.writeable = False
+        for source in (frozen, torch.zeros(1).expand(4)):
+            result = xb.to_numpy(source, donate=True)
+            result[...] = ramp(4) + 1
+            assert_holds(result, ramp(4) + 1)
+        assert_holds(frozen, ramp(4))
+
+    def test_parameters_and_inference_tensors_are_emptied(self):
+        with torch.inference_mode():
+            inferred = torch.ones(4)
+        tensors = [
+            torch.nn.Parameter(torch.ones(4)),
+            inferred,
+            torch.ones(4, requires_grad=True) * 1,
+        ]
+        for result in xb.to_jax(tensors, donate=True):
+            assert_holds(result, np.ones(4, np.float32))
+        self.assertTrue(all(map(is_retired, tensors)))
+
+
+class RoundTripTest(parameterized.TestCase):
+    @pytest.mark.private_api
+    @parameterized.parameters("float32", "bfloat16", "float8_e4m3fn")
+    def test_jit_reuses_the_same_memory_step_after_step(self, dtype):
+        expected = np.zeros((8, 8), jnp.dtype(dtype))
+        params = {"w": make("jax", expected), "b": make("jax", expected[0])}
+        addresses = jax.tree.map(pointer, params)
+        for step in range(1, 5):
+            visit = xb.to_torch(params, donate=True, copy=False)
+            visit["w"][0] = 0
+            params = xb.to_jax(visit, donate=True, copy=False)
+            self.assertEmpty(xb.donation_blockers(params))
+            params = increment(params)
+            self.assertEqual(jax.tree.map(pointer, params), addresses)
+            expected[...] = step
+            expected[0] = 1
+            assert_holds(params["w"], expected)
+
+    def test_round_trip_through_numpy(self):
+        array = make("jax", ramp(64))
+        address = pointer(array)
+        array = xb.to_jax(xb.to_numpy(array, donate=True), donate=True)
+        self.assertEqual(pointer(increment(array)), address)
+
+    def test_surviving_view_or_another_shape_still_gives_right_values(self):
+        tensor = xb.to_torch(make("jax", ramp(64)), donate=True)
+        view = tensor[:4]
+        array = xb.to_jax(tensor, donate=True)
+        view.zero_()
+        assert_holds(increment(array), ramp(64) + 1)
+        tensor = xb.to_torch(make("jax", ramp(1, 64)), donate=True).squeeze_()
+        assert_holds(increment(xb.to_jax(tensor, donate=True)), ramp(64) + 1)
+
+    def test_memory_born_elsewhere_costs_jit_one_copy(self):
+        array = increment(xb.to_jax(make("torch", ramp(64)), donate=True))
+        address = pointer(array)
+        self.assertEqual(pointer(increment(array)), address)
+
+
+class FailureTest(parameterized.TestCase):
+    @parameterized.parameters(None, True)
+    def test_refusal_retires_nothing(self, copy):
+        tree = [make(framework, ramp(4)) for framework in FRAMEWORKS] + [torch.tensor([2**40])]
+        with self.assertRaisesRegex(xb.NarrowingError, r"tree\[3\]"):
+            xb.to_jax(tree, donate=True, copy=copy)
+        self.assertFalse(any(map(is_retired, tree)))
+
+    @parameterized.parameters("jax", "torch")
+    def test_failure_part_way_through_copies_loses_no_value(self, source):
+        tree = {name: make(source, ramp(4) + i) for i, name in enumerate("abc")}
+        with allocations_fail(after=1), self.assertRaises(MemoryError) as caught:
+            xb.to_numpy(tree, donate=True, copy=True)
+        self.assertEqual([is_retired(leaf) for leaf in tree.values()], [True, False, False])
+        for i, leaf in enumerate(caught.exception.salvaged.values()):
+            assert_holds(leaf, ramp(4) + i)
+
+    def test_failure_after_the_claim_loses_no_value(self):
+        tree = [make("jax", ramp(4)), np.broadcast_to(np.float32(1), (1 << 25, 1 << 25))]
+        with self.assertRaises(MemoryError) as caught:
+            xb.to_torch(tree, donate=True)
+        assert_holds(getattr(caught.exception, "salvaged", tree)[0], ramp(4))
+
+
+class LedgerTest(parameterized.TestCase):
+    def test_stats_count_hand_offs_and_live_loans(self):
+        loans, before = settled_loans(), xb.stats()
+        tensor = torch.ones(4, 4)
+        held = xb.to_jax([tensor, tensor[:, ::2], torch.arange(3)])
+        after = xb.stats()
+        self.assertEqual(np.subtract(after.shared, before.shared).tolist(), [1, 64])
+        self.assertEqual(np.subtract(after.copied, before.copied).tolist(), [2, 32 + 12])
+        self.assertEqual((after.transferred, after.live_loans), (before.transferred, loans + 1))
+        del held
+        self.assertEqual(settled_loans(), loans)
+
+    def test_blockers_are_exactly_the_leaves_that_jit_cannot_reuse(self):
+        tree = {
+            "own": make("jax", ramp(64)),
+            "snapshot": xb.to_jax(torch.ones(64), copy=True),
+            "lent": make("jax", ramp(64)),
+            "returned": make("jax", ramp(64)),
+            "view": xb.to_jax(torch.ones(64)),
+            "moved": xb.to_jax(torch.ones(64), donate=True),
+            "narrowed": xb.to_jax(torch.arange(64)),
+        }
+        loan = xb.to_torch(tree["lent"])
+        xb.to_torch(tree["returned"])
+        gc.collect()
+        blockers = dict(xb.donation_blockers({**tree, "other": torch.ones(1)}))
+        self.assertIn("on loan to torch", blockers["['lent']"])
+        self.assertIn("on loan from torch", blockers["['view']"])
+        addresses = {name: pointer(leaf) for name, leaf in tree.items()}
+        copied = {
+            name for name, leaf in tree.items() if pointer(increment(leaf)) != addresses[name]
+        }
+        self.assertEqual(blockers.keys(), {f"[{name!r}]" for name in copied})
+        assert_holds(loan, ramp(64))
+
+    def test_tie_is_a_blocker(self):
+        array = make("jax", ramp(4))
+        (blocker,) = xb.donation_blockers({"embed": array, "head": array})
+        self.assertEqual(blocker.path, "['head']")
+        self.assertIn("tied to ['embed']", blocker.reason)

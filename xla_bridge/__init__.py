@@ -1,0 +1,48 @@
+"""Tensors between JAX, PyTorch and NumPy: right, and zero-copy where possible.
+
+    import xla_bridge as xb
+
+    batch = xb.to_jax({"image": images, "label": labels})
+    print(xb.explain({"image": images, "label": labels}))
+
+The names below are the public API. Every submodule is private.
+"""
+
+from xla_bridge._api import convert, to_jax, to_numpy, to_torch
+from xla_bridge._borrow import borrow
+from xla_bridge._errors import (
+    BridgeError,
+    CopyRequiredError,
+    DeviceError,
+    InvalidTensorError,
+    LoanError,
+    NarrowingError,
+    NotATensorError,
+)
+from xla_bridge._explain import explain
+from xla_bridge._ledger import donation_blockers, stats
+from xla_bridge._protocol import Tensor, export, from_dlpack, to_dlpack
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "BridgeError",
+    "CopyRequiredError",
+    "DeviceError",
+    "InvalidTensorError",
+    "LoanError",
+    "NarrowingError",
+    "NotATensorError",
+    "Tensor",
+    "borrow",
+    "convert",
+    "donation_blockers",
+    "explain",
+    "export",
+    "from_dlpack",
+    "stats",
+    "to_dlpack",
+    "to_jax",
+    "to_numpy",
+    "to_torch",
+]

@@ -1,0 +1,86 @@
+"""Hand-offs of a tensor, or of any pytree of them, to a framework."""
+
+from __future__ import annotations
+
+from typing import Any, Literal
+
+from xla_bridge._routes import ROUTES
+
+Order = Literal["K", "C"]
+Narrow = Literal["check", "allow", "raise"]
+
+
+def to_jax(
+    tree: Any,
+    *,
+    device: Any = None,
+    copy: bool | None = None,
+    donate: bool = False,
+    order: Order = "K",
+    narrow: Narrow = "check",
+) -> Any:
+    """Returns `tree` with each tensor as a `jax.Array`.
+
+        batch = xb.to_jax({"image": images, "label": labels})
+
+    Args:
+        tree: A tensor of any framework, a DLPack capsule, or a pytree of them. Other leaves pass
+            through. The tree keeps its types and key order, and tied leaves stay tied.
+        device: Where to put the results: any framework's device, a string such as "cuda:1", a
+            DLPack pair, a `Sharding`, or a pytree prefix of these. By default each tensor stays
+            on the hardware where it is.
+        copy: None shares memory where that is possible and correct. False shares or raises.
+            True gives an independent row-major snapshot, in memory that JAX owns.
+        donate: Give the sources up. Each is retired, so nothing can write under JAX.
+        order: "K" shares a transposed source as it lies. "C" gives row-major arrays, which
+            compiled executables need.
+        narrow: For 64-bit data while x64 mode is off. "check" narrows if no integer changes and
+            no finite float becomes infinite, "allow" casts as JAX does, "raise" always raises.
+
+    Raises:
+        CopyRequiredError: `copy=False` cannot be kept.
+        NarrowingError: `narrow` forbids a cast.
+        DeviceError: JAX has no such device.
+        InvalidTensorError: A tensor is malformed or spent, or JAX lacks its dtype.
+    """
+    return ROUTES["jax"](tree, device, copy, donate, order, narrow)
+
+
+def to_torch(
+    tree: Any, *, device: Any = None, copy: bool | None = None, donate: bool = False
+) -> Any:
+    """Returns `tree` with each tensor as a `torch.Tensor`. The options are those of `to_jax`.
+
+        model.load_state_dict(xb.to_torch(params))
+
+    JAX assumes that its arrays never change, and torch cannot mark a tensor read-only: to write
+    to the results, pass `donate=True` or `copy=True`.
+    """
+    return ROUTES["torch"](tree, device, copy, donate, "K", "check")
+
+
+def to_numpy(tree: Any, *, copy: bool | None = None, donate: bool = False) -> Any:
+    """Returns `tree` with each tensor as a `numpy.ndarray`. The options are those of `to_jax`.
+
+        metrics = xb.to_numpy({"loss": loss, "logits": logits})
+
+    A loan of a `jax.Array` is read-only. bfloat16 and float8 arrive as `ml_dtypes` types.
+    """
+    return ROUTES["numpy"](tree, None, copy, donate, "K", "check")
+
+
+def convert(
+    tree: Any,
+    to: str,
+    *,
+    device: Any = None,
+    copy: bool | None = None,
+    donate: bool = False,
+    order: Order = "K",
+    narrow: Narrow = "check",
+) -> Any:
+    """Hands `tree` to the framework named `to`. The options are those of `to_jax`.
+
+    tensors = xb.convert(arrays, "torch", copy=True)
+    """
+    return ROUTES[to](tree, device, copy, donate, order, narrow)

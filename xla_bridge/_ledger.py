@@ -1,0 +1,75 @@
+"""Questions to the native ledger: what has been handed off, and what is still on loan."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from typing import Any, NamedTuple
+
+from xla_bridge import _core, _trees, frameworks
+from xla_bridge._handoff import tie_key
+
+
+class Tally(NamedTuple):
+    count: int  # type: ignore[assignment]
+    nbytes: int
+
+
+class Stats(NamedTuple):
+    shared: Tally
+    copied: Tally
+    transferred: Tally
+    live_loans: int
+
+
+class Blocker(NamedTuple):
+    path: str
+    reason: str
+
+
+def stats() -> Stats:
+    """Returns the hand-offs of this process so far, and the number of loans that are still live.
+
+        before = xb.stats()
+        batch = xb.to_jax(batch)
+        print(xb.stats().copied.nbytes - before.copied.nbytes, "bytes were copied")
+
+    `shared`, `copied` and `transferred` each have a `count` of tensors and their `nbytes`. A move
+    counts as shared, and is not a loan.
+    """
+    (shared, copied, transferred), live_loans = _core.stats()
+    return Stats(Tally(*shared), Tally(*copied), Tally(*transferred), live_loans)
+
+
+def _reason(entry: _core.LedgerEntry) -> str:
+    if entry.borrower != "jax":
+        return f"it is on loan to {entry.borrower}; drop that view first"
+    origin = {"loan": "on loan from", "move": "moved from", "copy": "copied from"}[entry.tenure]
+    return (
+        f"it views memory that JAX does not own ({origin} {entry.lender}), so its first donation "
+        "copies it; copy=True gives memory that JAX owns"
+    )
+
+
+def donation_blockers(tree: Any) -> list[Blocker]:
+    """Returns what keeps a donating `jax.jit` from reusing the buffers of `tree` in place.
+
+        for blocker in xb.donation_blockers(params):
+            print(blocker.path, blocker.reason)
+
+    It finds ties between leaves, and the loans and views that xla-bridge made. It cannot see a
+    view made by other means, such as `np.asarray(array)`.
+    """
+    jax = frameworks.named("jax")
+    flat = _trees.flatten(tree)
+    ledger = _core.LedgerSnapshot()
+    first: dict[Hashable, str] = {}
+    blockers = []
+    for path, value in zip(flat.paths(), flat.leaves(), strict=True):
+        if frameworks.owner_of(value) is not jax or jax.is_traced(value):
+            continue
+        source = jax.describe(value, jax.stream)
+        reasons = [_reason(entry) for entry in source.ledger_entries(ledger)]
+        if (twin := first.setdefault(tie_key(source), path)) != path:
+            reasons.append(f"it is tied to {twin}, and jit cannot donate one buffer twice")
+        blockers += [Blocker(path, reason) for reason in dict.fromkeys(reasons)]
+    return blockers

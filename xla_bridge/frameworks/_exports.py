@@ -1,0 +1,100 @@
+"""The target that stands for an unknown DLPack consumer."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from xla_bridge import _core
+from xla_bridge._adapter import (
+    CPU,
+    HOST,
+    SUB_BYTE_DTYPES,
+    Adapter,
+    Device,
+    Source,
+    StreamFor,
+    Tenure,
+    host_copy,
+    relabel,
+)
+from xla_bridge._errors import DeviceError
+from xla_bridge.frameworks._producers import TensorSource
+
+# torch aborts the process on a negative stride, so no consumer is given one.
+_VERSIONED = _core.Capabilities(
+    "a DLPack consumer", layouts="non-negative", dtypes=_core.DTYPES, honors_read_only=True
+)
+_LEGACY = _core.Capabilities(
+    "the consumer of a legacy capsule",
+    layouts="non-negative",
+    dtypes=set(_core.DTYPES) - SUB_BYTE_DTYPES,
+)
+
+
+class Export(NamedTuple):
+    tensor: _core.Tensor
+    is_copy: bool
+
+
+class Exports(Adapter):
+    """One consumer, as the arguments of `__dlpack__` describe it."""
+
+    name = "dlpack"
+
+    def __init__(self, stream: int | None, max_version: tuple[int, int] | None) -> None:
+        if stream is not None and (not isinstance(stream, int) or isinstance(stream, bool)):
+            raise TypeError(f"stream must be an int or None, got {type(stream).__name__}.")
+        self._stream = stream
+        self._versioned = max_version is not None and max_version[0] >= 1
+        self.capabilities = _VERSIONED if self._versioned else _LEGACY
+
+    def place(self, source: Device, wanted: Device | None) -> Device:
+        device = wanted or source
+        if device[0] == CPU:
+            device = HOST
+        elif not _core.can_address(device, source):
+            raise DeviceError(
+                f"a capsule can be on {_core.device_name(source)} or on the host, "
+                f"but not on {_core.device_name(device)}"
+            )
+        _core.check_stream(device, self._stream)
+        return device
+
+    def stream(self, device: Device) -> int | None:
+        return None if _core.host_can_read(device) else self._stream
+
+    def adopt(self, tensor: _core.Tensor, tenure: Tenure) -> Export:
+        return Export(tensor, tenure == "copy")
+
+    def snapshot(self, host: _core.Tensor, dtype: str, device: Device) -> Export:
+        return Export(relabel(host_copy(host, dtype), device=HOST), True)
+
+    def takes(self, export: Export, request: _core.Request) -> bool:
+        """Whether this consumer can have `export` as it is."""
+        info = export.tensor.info
+        to = _core.Destination(self.capabilities, self.place(info.device, None), False, True)
+        return _core.make_plan(info, 0, to, request).action == "share"
+
+    def capsule(self, export: Export) -> Any:
+        return export.tensor.capsule(versioned=self._versioned, copied=export.is_copy)
+
+    @staticmethod
+    def as_source(cls: type, unwrap: Callable[[Any], Export]) -> Adapter:
+        return _ExportedTensors(cls, unwrap)
+
+
+class _ExportedTensors(Adapter):
+    """Takes our own tensors back with no capsule, which would lose what kind of loan they are."""
+
+    name = "dlpack"
+
+    def __init__(self, cls: type, unwrap: Callable[[Any], Export]) -> None:
+        self._cls = cls
+        self._unwrap = unwrap
+
+    def owns(self, cls: type) -> bool:
+        return issubclass(cls, self._cls)
+
+    def describe(self, value: Any, stream_for: StreamFor) -> Source:
+        return TensorSource(self, value, self._unwrap(value).tensor)

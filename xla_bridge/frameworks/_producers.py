@@ -1,0 +1,105 @@
+"""Sources that speak only DLPack: raw capsules, and producers that have no adapter."""
+
+from __future__ import annotations
+
+import operator
+from typing import Any
+
+from xla_bridge import _core
+from xla_bridge._adapter import CPU, Adapter, Device, Source, StreamFor
+from xla_bridge._errors import InvalidTensorError
+
+_MAX_VERSION = (1, 3)
+
+
+def is_producer(value: Any) -> bool:
+    return (
+        not isinstance(value, type)
+        and hasattr(value, "__dlpack__")
+        and hasattr(value, "__dlpack_device__")
+    )
+
+
+def _claimed_device(producer: Any) -> Device:
+    claimed = producer.__dlpack_device__()
+    try:
+        device_type, device_id = claimed
+        # Paddle gives None for the host's id, and others -1.
+        device = operator.index(device_type), max(operator.index(device_id or 0), 0)
+    except (TypeError, ValueError):
+        device = None
+    if device is None or not 0 < device[0] < 2**31 or device[1] >= 2**31:
+        raise InvalidTensorError(f"its __dlpack_device__ gave {claimed!r}, which is no device")
+    return device
+
+
+def _ask_for_capsule(producer: Any, stream: int | None) -> Any:
+    """Asks in the newest words that the producer knows."""
+    options = {} if stream is None else {"stream": stream}
+    try:
+        return producer.__dlpack__(max_version=_MAX_VERSION, **options)
+    except TypeError:
+        pass
+    try:
+        return producer.__dlpack__(stream=stream)
+    except TypeError:
+        if stream is not None:
+            raise
+    return producer.__dlpack__()
+
+
+def _reconcile(info: _core.TensorInfo, claimed: Device) -> _core.TensorInfo:
+    """Holds a capsule's device against the one that its producer claimed."""
+    if info.device == claimed:
+        return info
+    if _core.host_can_read(info.device) and _core.host_can_read(claimed):
+        # Pinned torch tensors claim pinned memory and export CPU. JAX claims id 0 for any CPU.
+        return info if claimed[0] == CPU else info.replace(device=claimed)
+    raise InvalidTensorError(
+        f"its capsule is on {_core.device_name(info.device)}, but its __dlpack_device__ says "
+        f"{_core.device_name(claimed)}"
+    )
+
+
+class TensorSource(Source):
+    """A source that is already a native tensor, with no framework to call on."""
+
+    def __init__(self, adapter: Adapter, value: Any, tensor: _core.Tensor) -> None:
+        super().__init__(adapter, value, tensor.info)
+        self._tensor = tensor
+
+    def export(self, stream: int | None) -> _core.Tensor:
+        return self._tensor
+
+
+class CapsuleSource(TensorSource):
+    """Reads through a capsule, and consumes it only when the whole hand-off has succeeded."""
+
+    def __init__(self, adapter: Adapter, value: Any, capsule: Any, claimed: Device | None) -> None:
+        info = _core.describe_capsule(capsule)
+        if claimed is not None:
+            info = _reconcile(info, claimed)
+        # What keeps the memory alive: first the capsule, then the tensor taken from it.
+        self._keeper = [capsule]
+        super().__init__(adapter, value, _core.Tensor(info, self._keeper))
+
+    def commit(self) -> None:
+        if not isinstance(self._keeper[0], _core.Tensor):
+            self._keeper[0] = _core.take_capsule(self._keeper[0])
+
+
+class _Producers(Adapter):
+    name = "dlpack"
+
+    def describe(self, value: Any, stream_for: StreamFor) -> Source:
+        if _core.is_capsule(value):
+            return CapsuleSource(self, value, value, None)
+        claimed = _claimed_device(value)
+        # The C exchange API synchronizes no stream, so it serves only memory that has none.
+        if claimed[0] == CPU and (tensor := _core.take_by_exchange(value)) is not None:
+            return TensorSource(self, value, tensor.view(_reconcile(tensor.info, claimed)))
+        stream = None if _core.host_can_read(claimed) else stream_for(claimed)
+        return CapsuleSource(self, value, _ask_for_capsule(value, stream), claimed)
+
+
+ADAPTER = _Producers()

@@ -1,0 +1,5 @@
+"""JAX."""
+
+from xla_bridge.frameworks.jax.adapter import Jax
+
+ADAPTER = Jax()

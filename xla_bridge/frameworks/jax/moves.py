@@ -1,0 +1,60 @@
+"""Moves out of JAX, and the way back to the very same buffer."""
+
+from __future__ import annotations
+
+import functools
+import weakref
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import jax
+
+from xla_bridge import _core
+from xla_bridge._adapter import device_caches
+from xla_bridge.frameworks.jax import private
+
+# The arrays whose memory has moved out, for as long as the tensor that has it lives.
+_away: weakref.WeakValueDictionary[Hashable, Any] = weakref.WeakValueDictionary()
+
+
+@functools.lru_cache(maxsize=256)
+def _donating_identity(shardings: tuple[jax.sharding.Sharding, ...]) -> Any:
+    def take_ownership(arrays: tuple[Any, ...]) -> tuple[Any, ...]:
+        return arrays
+
+    return jax.jit(take_ownership, donate_argnums=0, out_shardings=shardings)
+
+
+device_caches.append(_donating_identity.cache_clear)
+
+
+def device_group(array: Any) -> Hashable:
+    """Equal for arrays that one `jit` call can take together."""
+    return getattr(array.sharding, "mesh", array.sharding)
+
+
+def take_ownership(arrays: Sequence[Any]) -> Sequence[Any]:
+    """Returns arrays that nothing else reaches, in the same memory where JAX can give it up.
+
+    Donation is the only way to do this: it invalidates aliases and waits for pending readers, and
+    it copies a buffer that is exported or foreign.
+    """
+    with private.eagerly():
+        owned: Sequence[Any] = _donating_identity(tuple(a.sharding for a in arrays))(tuple(arrays))
+    return owned
+
+
+def _key(info: _core.TensorInfo) -> Hashable:
+    return info.address, info.device, info.dtype, info.shape, info.strides
+
+
+def send_away(tensor: _core.Tensor, array: Any) -> _core.Tensor:
+    """Returns `tensor`, an export of an owned array, such that `take_back` can find the array."""
+    if tensor.info.nbytes:
+        _away[_key(tensor.info)] = array
+    return _core.Tensor(tensor.info, (tensor, array))
+
+
+def take_back(info: _core.TensorInfo) -> Any:
+    """Returns the array that moved out as exactly this tensor, or None."""
+    return _away.pop(_key(info), None)

@@ -1,0 +1,152 @@
+"""Every private name of jaxlib that is used, each with what stands in for it when it is gone."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import jax.dlpack
+
+from xla_bridge import _core
+from xla_bridge._adapter import PRIVATE_APIS, Device
+from xla_bridge.frameworks import numpy as numpy_framework
+
+# Where an array on one CPU device keeps a handle, which so lives exactly as long as the array.
+_HANDLE = "_xla_bridge_handle"
+
+_stock_from_dlpack = jax.dlpack.from_dlpack
+
+
+@contextlib.contextmanager
+def eagerly() -> Iterator[None]:
+    """Makes JAX compute, and `jit` compile and donate, even in a trace or under `disable_jit`."""
+    with jax.ensure_compile_time_eval(), jax.disable_jit(False):
+        yield
+
+
+@functools.cache
+def jaxlib() -> Any:
+    """Returns jaxlib's extension module if it passes a trial of all that is asked of it."""
+    if not PRIVATE_APIS:
+        return None
+    try:
+        from jaxlib import _jax
+
+        device = jax.local_devices(backend="cpu")[0]
+        tensor = _core.allocate("uint8", [1])
+        array = _jax.dlpack_managed_tensor_to_buffer(tensor.capsule(versioned=False), device, None)
+        setattr(array, _HANDLE, array.clone())
+        capsule = _jax.buffer_to_dlpack_managed_tensor(getattr(array, _HANDLE), None)
+        copy = _put(_jax, numpy_framework.as_array(tensor), array.sharding)
+        array._replace_with(copy)
+        _jax.collect_garbage()
+    except (AttributeError, ImportError, RuntimeError, TypeError):
+        return None
+    shares = _core.describe_capsule(capsule).address == tensor.info.address
+    return _jax if shares and array.unsafe_buffer_pointer() != tensor.info.address else None
+
+
+def handle(array: Any) -> Any:
+    """Returns an alias of an array that is on one device, or None if that has been deleted.
+
+    jaxlib's export points into the array object, and aborts the process if that is deleted first.
+    Nobody else can delete the alias.
+    """
+    if jaxlib() is None:
+        return None if array.is_deleted() else array
+    # Cloning a deleted array crashes, so no other thread may run after the check.
+    return _core.call_unless(array.is_deleted, array.clone)
+
+
+def to_capsule(alias: Any, stream: int | None) -> Any:
+    """Exports what `handle` returned."""
+    if jaxlib() is None:
+        return alias.__dlpack__(stream=stream)
+    return jaxlib().buffer_to_dlpack_managed_tensor(alias, stream)
+
+
+def peeker() -> Any:
+    """Returns the `peek` of the native route for JAX arrays, if there is a fast one."""
+    if jaxlib() is None:
+        return None
+    export = jaxlib().buffer_to_dlpack_managed_tensor
+    cpus = frozenset(jax.local_devices(backend="cpu"))
+
+    def peek(array: Any) -> Any:
+        alias = getattr(array, _HANDLE, None)
+        if alias is None:
+            devices = array.sharding.device_set
+            if len(devices) > 1 or not devices <= cpus:
+                return None
+            alias = handle(array)
+            setattr(array, _HANDLE, alias)
+        return None if alias is None else export(alias)
+
+    return peek
+
+
+class _Producer:
+    """A capsule in the form that `jax.dlpack.from_dlpack` takes."""
+
+    def __init__(self, capsule: Any, device: Device) -> None:
+        self._capsule = capsule
+        self._device = device
+
+    def __dlpack__(self, **_: Any) -> Any:
+        return self._capsule
+
+    def __dlpack_device__(self) -> Device:
+        return self._device
+
+
+def _import_publicly(capsule: Any, memory: Device) -> Any:
+    with eagerly():
+        return _stock_from_dlpack(_Producer(capsule, memory))
+
+
+def intake(memory: Device, device: jax.Device, stream: int | None) -> _core.Intake:
+    """Returns how JAX adopts tensors in `memory`, which `device` addresses."""
+    if jaxlib() is None:
+        return _core.Intake.of_capsules(_import_publicly, memory)
+    return _core.Intake.of_capsules(jaxlib().dlpack_managed_tensor_to_buffer, device, stream)
+
+
+def _put(extension: Any, host: Any, sharding: jax.sharding.Sharding) -> Any:
+    return extension.batched_device_put(
+        jax.core.ShapedArray(host.shape, host.dtype),
+        sharding,
+        [host],
+        list(sharding.device_set),
+        True,  # committed
+        True,  # force_copy
+        extension.HostBufferSemantics.IMMUTABLE_ONLY_DURING_CALL,
+    )
+
+
+def copy_in(host: Any, sharding: jax.sharding.Sharding) -> Any:
+    """Returns a finished copy of a NumPy array, in memory that JAX owns on one device."""
+    if jaxlib() is not None:
+        array = _put(jaxlib(), host, sharding).block_until_ready()
+        # Otherwise it holds the source until its next call.
+        jaxlib().collect_garbage()
+        return array
+    with eagerly():
+        array = jax.device_put(host, sharding)
+        # Whatever it is told, device_put aliases aligned host memory.
+        if array.unsafe_buffer_pointer() == host.ctypes.data:
+            array = jax.numpy.copy(array)
+        return array.block_until_ready()
+
+
+def restore(array: Any, replacement: Any) -> bool:
+    """Makes a donated array an alias of `replacement`. Returns whether it could."""
+    if jaxlib() is None:
+        return False
+    array._replace_with(replacement)
+    # What it cached belongs to the old buffers.
+    for name in (_HANDLE, "addressable_shards"):
+        vars(array).pop(name, None)
+    return True

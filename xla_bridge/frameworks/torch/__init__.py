@@ -1,0 +1,5 @@
+"""PyTorch."""
+
+from xla_bridge.frameworks.torch.adapter import Torch
+
+ADAPTER = Torch()
