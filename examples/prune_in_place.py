@@ -36,9 +36,8 @@ def main() -> None:
 
         zeros = float((params["1.weight"] == 0).mean())
         memory = "same" if addresses(params) == first_addresses else "new"
-        print(
-            f"epoch {epoch:2}  {zeros:3.0%} pruned  accuracy {accuracy(params, test):.1%}  {memory} memory"
-        )
+        score = accuracy(params, test)
+        print(f"epoch {epoch:2}  {zeros:3.0%} pruned  accuracy {score:.1%}  {memory} memory")
 
 
 if __name__ == "__main__":

@@ -297,6 +297,6 @@ def test_import_has_no_side_effects():
         threads, environment = os.listdir("/proc/self/task"), dict(os.environ)
         import xla_bridge
         print(os.listdir("/proc/self/task") == threads, dict(os.environ) == environment)
-        print([name for name in ("jax", "jaxlib", "numpy", "torch", "ml_dtypes") if name in sys.modules])
+        print(list(sys.modules.keys() & {"jax", "jaxlib", "numpy", "torch", "ml_dtypes"}))
     """)
     assert output.splitlines() == ["True True", "[]"]

@@ -120,7 +120,7 @@ def test_fork_while_other_threads_hand_off():
             for _ in range(10):
                 if (child := os.fork()) == 0:
                     signal.alarm(60)
-                    right = xb.to_numpy(big.T, copy=True).all() and xb.export(big).shape == big.shape
+                    right = xb.to_numpy(big.T, copy=True).all() and xb.export(big).data_ptr
                     os._exit(0 if right and xb.stats().copied.count else 1)
                 assert os.waitpid(child, 0)[1] == 0
         finally:

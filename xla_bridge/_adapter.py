@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
@@ -198,6 +199,12 @@ class Adapter:
         """Waits for the work that it has queued on `device`."""
 
     # As a target.
+
+    def always_lending(self) -> Adapter:
+        """Returns this target such that even its own tensors become loans, which outlive them."""
+        lending = copy.copy(self)
+        lending.keeps_own = False
+        return lending
 
     def arrange(self, source: Source, device: Any) -> Arrangement | None:
         """Returns the pieces of a result that spans devices; None for one on one device."""

@@ -128,8 +128,8 @@ class HandOff:
             if leaf.error is not None:
                 raise self._located(leaf.error, leaf) from leaf.error.__cause__
             for step in leaf.steps:
-                if step.action != "share" and step.refusal("") is not None:
-                    raise step.refusal(_trees.subject(self.paths[leaf.index]))  # type: ignore[misc]
+                if step.is_refused:
+                    raise step.refusal(_trees.subject(self.paths[leaf.index]))
 
     def _located(self, error: Exception, leaf: Leaf) -> Exception:
         """Returns `error` with the leaf's path.
@@ -217,10 +217,9 @@ class HandOff:
             kept[index] = self.values[index]
         lost = {source for source in self._sources() if not source.unclaim()}
         for leaf in self.leaves:
-            if (source := leaf.source) in lost or (
-                leaf.twin and (source := leaf.twin.source) in lost
-            ):
-                kept[leaf.index] = source.alias()  # type: ignore[union-attr]
+            source = (leaf.twin or leaf).source
+            if source is not None and source in lost:
+                kept[leaf.index] = source.alias()
         if retired or lost:
             error.salvaged = self._tree.rebuild(kept)  # type: ignore[attr-defined]
             error.add_note(

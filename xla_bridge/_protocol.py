@@ -11,7 +11,7 @@ from xla_bridge._api import Narrow
 from xla_bridge._errors import NotATensorError
 from xla_bridge._handoff import HandOff
 from xla_bridge._routes import Route, route_to
-from xla_bridge.frameworks._exports import Export, Exports
+from xla_bridge.frameworks._exports import Export, ExportedTensors, Exports
 
 
 class Tensor:
@@ -78,7 +78,7 @@ class Tensor:
         )
 
 
-frameworks.add_source(Exports.as_source(Tensor, lambda tensor: tensor._export))
+frameworks.add_source(ExportedTensors(Tensor, lambda tensor: tensor._export))
 
 
 def _check_tensor(x: Any) -> None:

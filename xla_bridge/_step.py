@@ -73,13 +73,14 @@ class Step:
     def reasons(self) -> list[str]:
         return self.plan.explain(self.info, self._to)
 
-    def refusal(self, subject: str) -> Exception | None:
-        """Returns the error for a step that must not run."""
+    @property
+    def is_refused(self) -> bool:
+        return self.action == "refuse" or (self.action != "share" and self._request.copy is False)
+
+    def refusal(self, subject: str) -> Exception:
         plan = self.plan
         if self.source.was_copied:
             plan = _core.make_plan(self.info, _core.ALIASED, self._to, self._request)
-        if plan.action != "refuse":
-            return None
         return plan.refusal(self.info, self._to, self._request, subject)
 
     def run(self) -> Any:

@@ -60,7 +60,8 @@ def open_node(value: Any) -> Node | None:
     # JAX would sort a dict's keys and drop its attributes, so these come before its registry.
     if isinstance(value, dict):
         return _open_mapping(value)
-    if (node := frameworks.open_registered_node(value)) is not None:
+    node: Node | None = frameworks.open_registered_node(value)
+    if node is not None:
         return node
     if isinstance(value, Mapping):
         return _open_mapping(value)

@@ -19,7 +19,6 @@
 #include "plugin/python/tree.h"
 
 namespace nb = nanobind;
-using nb::literals::operator""_a;
 
 namespace xla_bridge {
 namespace {

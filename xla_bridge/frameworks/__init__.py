@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 import importlib
-import os
+import pkgutil
 import sys
 from typing import Any
 
@@ -21,8 +21,7 @@ _added_sources: list[Adapter] = []
 
 @functools.cache
 def built_in_names() -> tuple[str, ...]:
-    entries = (entry.removesuffix(".py") for entry in os.listdir(__path__[0]))
-    return tuple(sorted(name for name in entries if name.isidentifier() and name[0] != "_"))
+    return tuple(m.name for m in pkgutil.iter_modules(__path__) if not m.name.startswith("_"))
 
 
 @functools.cache
@@ -55,7 +54,7 @@ def _owner_of_type(cls: type) -> Adapter | None:
 
 def owner_of(value: Any) -> Adapter | None:
     """Returns the adapter that can describe `value`, or None if it is no tensor."""
-    adapter = _owner_of_type(type(value))
+    adapter = _owner_of_type(type(value))  # type: ignore[arg-type]
     if adapter is None and (_core.is_capsule(value) or _producers.is_producer(value)):
         return _producers.ADAPTER
     return adapter

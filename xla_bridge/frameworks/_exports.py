@@ -79,12 +79,8 @@ class Exports(Adapter):
     def capsule(self, export: Export) -> Any:
         return export.tensor.capsule(versioned=self._versioned, copied=export.is_copy)
 
-    @staticmethod
-    def as_source(cls: type, unwrap: Callable[[Any], Export]) -> Adapter:
-        return _ExportedTensors(cls, unwrap)
 
-
-class _ExportedTensors(Adapter):
+class ExportedTensors(Adapter):
     """Takes our own tensors back with no capsule, which would lose what kind of loan they are."""
 
     name = "dlpack"

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import functools
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
@@ -56,15 +55,9 @@ class Jax(Adapter):
         if (cpu := self.default_device(CPU)) is None:
             return False
         matrix = numpy_framework.as_array(_core.allocate("uint8", [2, 3]))
-        matrix.flat = np.arange(6)
+        matrix[...] = [[0, 1, 2], [3, 4, 5]]
         array = self._intake(cpu).adopt(numpy_framework.as_tensor(matrix.T))
         return array.format.layout.major_to_minor == (1, 0) and np.array_equal(array, matrix.T)
-
-    def always_lending(self) -> Adapter:
-        """Returns this target as `from_dlpack` needs it, whose result outlives a deleted source."""
-        lending = copy.copy(self)
-        lending.keeps_own = False
-        return lending
 
     def owns(self, cls: type) -> bool:
         # Arrays of PRNG keys are no DLPack producers.
@@ -98,11 +91,11 @@ class Jax(Adapter):
 
     def identify(self, device: Any) -> Device | None:
         if isinstance(device, jax.sharding.Sharding) and len(device.device_set) == 1:
-            return devices.identify(*device.device_set, device.memory_kind)
+            return devices.identify(next(iter(device.device_set)), device.memory_kind)
         return devices.identify(device) if isinstance(device, jax.Device) else None
 
     def narrows(self) -> bool:
-        return not jax.config.jax_enable_x64
+        return not jax.config.jax_enable_x64  # type: ignore[attr-defined]
 
     def _make_intake(self, memory: Device) -> _core.Intake:
         return private.intake(memory, self.devices()[memory], self.stream(memory))

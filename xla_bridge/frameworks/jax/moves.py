@@ -28,7 +28,7 @@ def _donating_identity(shardings: tuple[jax.sharding.Sharding, ...]) -> Any:
 device_caches.append(_donating_identity.cache_clear)
 
 
-def device_group(array: Any) -> Hashable:
+def device_group(array: Any) -> Any:
     """Equal for arrays that one `jit` call can take together."""
     return getattr(array.sharding, "mesh", array.sharding)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from typing import Any
 
@@ -18,5 +19,5 @@ def open_node(value: Any) -> Any:
     return (
         [child for _, child in keyed],
         lambda: [jax.tree_util.keystr(path) for path, _ in keyed],
-        structure.unflatten,
+        functools.partial(jax.tree_util.tree_unflatten, structure),
     )

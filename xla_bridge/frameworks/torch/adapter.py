@@ -45,12 +45,11 @@ class Torch(Adapter):
 
     def adopt(self, tensor: _core.Tensor, tenure: Tenure) -> torch.Tensor:
         dtype = tensor.info.dtype
-        result: torch.Tensor
-        if dtype.startswith("float8"):
-            # Some releases have these dtypes, but not in their DLPack.
-            result = _INTAKE.adopt(relabel(tensor, dtype="uint8")).view(DTYPES[dtype])
-        else:
-            result = _INTAKE.adopt(tensor)
+        # Some releases have the float8 dtypes, but not in their DLPack.
+        as_bytes = dtype.startswith("float8")
+        result: torch.Tensor = _INTAKE.adopt(relabel(tensor, dtype="uint8") if as_bytes else tensor)
+        if as_bytes:
+            result = result.view(DTYPES[dtype])
         if tenure != "loan":
             storage.mark_exclusive(result.untyped_storage())
         return result

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.utils.dlpack import from_dlpack
 
 from xla_bridge._adapter import PRIVATE_APIS
 
@@ -20,7 +21,7 @@ _use_count = _find(torch.Tensor, "_use_count")
 _has_version = _find(torch.Tensor, "_version") is not None
 
 # Skips the Python wrapper's checks of a capsule.
-from_capsule: Callable[[Any], torch.Tensor] = _find(torch._C, "_from_dlpack") or torch.from_dlpack
+from_capsule: Callable[[Any], torch.Tensor] = _find(torch._C, "_from_dlpack") or from_dlpack
 
 
 def references(tensor: torch.Tensor, storage: torch.UntypedStorage) -> tuple[int, ...] | None:

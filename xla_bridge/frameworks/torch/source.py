@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 import torch
+from torch.utils.dlpack import to_dlpack
 
 from xla_bridge import _core
 from xla_bridge._adapter import SUB_BYTE_DTYPES, Adapter, Source
@@ -56,7 +57,7 @@ def peek(tensor: torch.Tensor) -> Any:
         return None
     held = tensor.untyped_storage()
     return (
-        tensor if _HAS_EXCHANGE_API else torch.to_dlpack(tensor),
+        tensor if _HAS_EXCHANGE_API else to_dlpack(tensor),
         held,
         held.data_ptr() + held.nbytes(),
         storage.pin if held.resizable() else None,
