@@ -15,7 +15,8 @@ from tools.process import CACHE, ROOT, UnsupportedMachineError, locked, run, say
 _PYPROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())
 _BUILD = tuple(_PYPROJECT["build-system"]["requires"])
 _RUN_TIME = tuple(_PYPROJECT["project"]["dependencies"])
-_TESTS = (*_RUN_TIME, "pytest", "absl-py", "hypothesis")
+_PJRT_PLUGIN = "xla-cpu-pjrt==0.0.1; platform_machine == 'x86_64'"
+_TESTS = (*_RUN_TIME, "pytest", "absl-py", "hypothesis", _PJRT_PLUGIN)
 
 
 @dataclasses.dataclass(frozen=True)
