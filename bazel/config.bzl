@@ -15,6 +15,10 @@ COMPONENTS = {
     "plugin/dlpack": {
         "headers": ["dlpack"],
     },
+    "plugin/pjrt": {
+        "deps": ["plugin/copy", "plugin/dlpack"],
+        "linkopts": ["-ldl"],
+    },
     "plugin/python": {
         "copts": [
             # nanobind's split mode, which gives one abi3 module for Python 3.11 and later.
@@ -27,7 +31,7 @@ COMPONENTS = {
             # Python's object model casts between unrelated structs.
             "-fno-strict-aliasing",
         ],
-        "deps": ["plugin/copy", "plugin/dlpack"],
+        "deps": ["plugin/copy", "plugin/dlpack", "plugin/pjrt"],
         "headers": ["nanobind", "python"],
     },
 }

@@ -7,7 +7,7 @@ import sys
 from benchmarks import memory
 from benchmarks.measure import measure
 
-SUITES = ("sharing", "donation")
+SUITES = ("sharing", "donation", "gpu")
 
 
 def main() -> None:

@@ -27,7 +27,7 @@ class Case:
     name: str
     ours: Work
     peers: dict[str, Work]
-    target: float
+    target: float | None = None
     floor: Work | None = None
 
 
@@ -40,7 +40,7 @@ class Result:
     peer_name: str
     peer: float
     ratio: float
-    target: float
+    target: float | None
     floor: float | None
 
 

@@ -52,6 +52,13 @@ class BorrowTest(parameterized.TestCase):
         self.assertNotIn("tree['x']", str(caught.exception))
         assert_holds(view, ramp(4))
 
+    def test_other_half_of_a_double_buffer_may_be_refilled(self):
+        ring = torch.zeros(2, 1024)
+        with xb.borrow(ring[0]) as array:
+            ring[1].fill_(1)
+            total = array.sum()
+        self.assertEqual(float(total), 0)
+
     def test_dropped_and_cyclic_views_are_no_error(self):
         loans = settled_loans()
         with xb.borrow(make("torch", ramp(4))) as array:

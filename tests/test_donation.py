@@ -151,6 +151,22 @@ class OutOfJaxTest(parameterized.TestCase):
         with jax.disable_jit():
             move(second)
 
+    @parameterized.named_parameters(
+        ("mesh", lambda: jax.set_mesh(jax.sharding.Mesh(jax.devices()[:2], "x"))),
+        ("debug_nans", lambda: jax.debug_nans(True)),
+        ("debug_infs", lambda: jax.debug_infs(True)),
+        ("transfer_guard", lambda: jax.transfer_guard("disallow")),
+    )
+    def test_move_ignores_the_ambient_configuration(self, context):
+        expected = np.float32([np.nan, -np.inf, 1])
+        array = make("jax", expected)
+        with context():
+            snapshot = xb.to_jax(xb.to_torch(array, donate=True, copy=False), copy=True)
+        assert_holds(snapshot, expected)
+
+    def test_round_trip_leaves_an_array_uncommitted(self):
+        self.assertFalse(xb.to_jax(jnp.ones(4) + 1, donate=True).committed)
+
     def test_one_compilation_serves_a_tree(self):
         tree = [make("jax", ramp(size)) for size in range(101, 111)]
         with jax.log_compiles(), self.assertLogs("jax", "WARNING") as logs:
@@ -202,6 +218,13 @@ class IntoJaxTest(parameterized.TestCase):
         result = xb.to_jax(block[start : start + 16], donate=True)
         block[...] = 1
         assert_holds(result, np.zeros(16, np.float32))
+
+    def test_view_of_a_moved_numpy_array_forces_a_copy(self):
+        moved = xb.to_numpy(make("jax", ramp(16)), donate=True)
+        view = moved[:4]
+        result = xb.to_jax(moved, donate=True)
+        view[...] = -1
+        assert_holds(result, ramp(16))
 
     def test_read_only_and_broadcast_sources_become_writable(self):
         frozen = aligned(ramp(4))
@@ -286,6 +309,25 @@ class FailureTest(parameterized.TestCase):
         with self.assertRaises(MemoryError) as caught:
             xb.to_torch(tree, donate=True)
         assert_holds(getattr(caught.exception, "salvaged", tree)[0], ramp(4))
+
+    def test_node_that_refuses_the_results_loses_no_value(self):
+        class OnlyJax(tuple):
+            __slots__ = ()
+
+            def __new__(cls, items):
+                assert all(isinstance(item, jax.Array) for item in items)
+                return super().__new__(cls, items)
+
+        with self.assertRaises(AssertionError) as caught:
+            xb.to_torch(OnlyJax([make("jax", ramp(4))]), donate=True, copy=True)
+        assert_holds(caught.exception.salvaged["[0]"], ramp(4))
+
+    def test_source_that_cannot_be_retired_loses_no_value(self):
+        with torch.autograd.forward_ad.dual_level():
+            dual = torch.autograd.forward_ad.make_dual(torch.ones(4), torch.ones(4))
+            with self.assertRaises(NotImplementedError) as caught:
+                xb.to_jax([make("torch", ramp(4)), dual], donate=True)
+        assert_holds(caught.exception.salvaged[0], ramp(4))
 
 
 class LedgerTest(parameterized.TestCase):

@@ -18,7 +18,8 @@ from tests.tensors import assert_holds, eventually, make, ramp, settled_loans, s
 
 
 @pytest.mark.private_api  # Stock JAX's own export does not survive this race.
-def test_eight_threads_race_hand_offs_against_deletion():
+@pytest.mark.parametrize("donate", [False, True])
+def test_eight_threads_race_hand_offs_against_deletion(donate):
     loans = settled_loans()
     expected = ramp(1024)
     slots = [make("jax", expected) for _ in range(2)]
@@ -35,10 +36,13 @@ def test_eight_threads_race_hand_offs_against_deletion():
                 continue
             try:
                 result = xb.convert(
-                    array, rng.choice(["torch", "numpy"]), copy=rng.choice([None, True])
+                    array,
+                    rng.choice(["torch", "numpy"]),
+                    copy=rng.choice([None, True]),
+                    donate=donate,
                 )
-            except (xb.InvalidTensorError, RuntimeError) as error:
-                assert "deleted" in str(error)
+            except (xb.InvalidTensorError, RuntimeError, ValueError) as error:
+                assert "deleted" in str(error) or "donat" in str(error).lower()
             else:
                 assert_holds(result, expected)
                 handed += 1

@@ -25,6 +25,42 @@ class State:
     name: str = dataclasses.field(metadata={"static": True})
 
 
+class OwnAttributes(dict):
+    def __init__(self, items):
+        super().__init__(items)
+        self.__dict__ = self
+
+
+class RaisingAttributes(dict):
+    __getattr__ = dict.__getitem__
+
+
+class AnyAttributes(dict):
+    __getattr__ = dict.get
+
+
+class Slotted(collections.abc.MutableMapping):
+    __slots__ = ("inner",)
+
+    def __init__(self, items):
+        self.inner = dict(items)
+
+    def __getitem__(self, key):
+        return self.inner[key]
+
+    def __setitem__(self, key, value):
+        self.inner[key] = value
+
+    def __delitem__(self, key):
+        del self.inner[key]
+
+    def __iter__(self):
+        return iter(self.inner)
+
+    def __len__(self):
+        return len(self.inner)
+
+
 class TreeTest(parameterized.TestCase):
     @parameterized.product(target=FRAMEWORKS, copy=[None, True])
     def test_types_key_order_and_other_leaves_are_kept(self, target, copy):
@@ -52,6 +88,7 @@ class TreeTest(parameterized.TestCase):
         ("default", lambda items: collections.defaultdict(list, items)),
         ("user", collections.UserDict),
         ("proxy", types.MappingProxyType),
+        ("slotted", Slotted),
     )
     def test_mapping_keeps_its_type_and_the_original_its_leaves(self, build):
         tree = build({"b": torch.ones(1), "a": torch.ones(2)})
@@ -59,6 +96,14 @@ class TreeTest(parameterized.TestCase):
         self.assertEqual((type(result), list(result)), (type(tree), ["b", "a"]))
         self.assertIsInstance(result["a"], jax.Array)
         self.assertIsInstance(tree["a"], torch.Tensor)
+
+    @parameterized.parameters(OwnAttributes, RaisingAttributes, AnyAttributes)
+    def test_attribute_dict(self, cls):
+        self.assertIsInstance(xb.to_jax(cls({"x": torch.ones(1)})).x, jax.Array)
+
+    def test_read_only_leaf_is_not_tied_to_a_writable_one(self):
+        array = jnp.ones(4)
+        self.assertFalse(xb.to_numpy([xb.to_torch(array), array])[1].flags.writeable)
 
     def test_state_dict_round_trip(self):
         def build():

@@ -1,11 +1,12 @@
 """The commands of ./dev. Each one's docstring is its line in the help."""
 
 import functools
+import os
 import sys
 from collections.abc import Callable, Collection, Sequence
 
 from tools import compiler, environments, lint, matrix
-from tools.process import CACHE, ROOT, StepError, run_stages, say
+from tools.process import CACHE, ROOT, StepError, run, run_stages, say
 
 _EXTENSION = ROOT / "xla_bridge" / compiler.EXTENSION
 
@@ -72,6 +73,21 @@ def _bench(args: Sequence[str]) -> None:
     matrix.run_python("main", "-m", "benchmarks", *args)
 
 
+def _gpu(args: Sequence[str]) -> None:
+    """gpu: Run the GPU tests and benchmark, on this Python's own jax, torch and CuPy."""
+    _refuse(args)
+    if not _EXTENSION.exists():
+        compiler.build_extension(environments.python("build"), _EXTENSION)
+    # Both frameworks share the GPU. Without a driver, JAX skips cuda and the tests skip too.
+    env = {
+        "JAX_PLATFORMS": os.environ.get("JAX_PLATFORMS") or "cuda,cpu",
+        "PJRT_DEVICE": "CPU",
+        "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
+    }
+    run(sys.executable, "-m", "pytest", "tests/accelerators/test_cuda.py", env=env)
+    run(sys.executable, "-m", "benchmarks", "gpu", env=env)
+
+
 def _python(args: Sequence[str]) -> None:
     """python [ARGS]: Run the main environment's Python, with the checkout importable."""
     matrix.run_python("main", *args)
@@ -96,6 +112,7 @@ _COMMANDS: dict[str, Callable[[Sequence[str]], None]] = {
     "lint": _lint,
     "format": _format,
     "bench": _bench,
+    "gpu": _gpu,
     "python": _python,
     "bazel": _bazel,
     "setup": _setup,

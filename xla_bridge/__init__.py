@@ -5,11 +5,13 @@
     batch = xb.to_jax({"image": images, "label": labels})
     print(xb.explain({"image": images, "label": labels}))
 
-The names below are the public API. Every submodule is private.
+The names below are the public API. Every submodule but `pjrt` is private.
 """
 
+from xla_bridge import pjrt
 from xla_bridge._api import convert, to_jax, to_numpy, to_torch
 from xla_bridge._borrow import borrow
+from xla_bridge._devices import Platform, devices, map_device, register_platform
 from xla_bridge._errors import (
     BridgeError,
     CopyRequiredError,
@@ -33,13 +35,18 @@ __all__ = [
     "LoanError",
     "NarrowingError",
     "NotATensorError",
+    "Platform",
     "Tensor",
     "borrow",
     "convert",
+    "devices",
     "donation_blockers",
     "explain",
     "export",
     "from_dlpack",
+    "map_device",
+    "pjrt",
+    "register_platform",
     "stats",
     "to_dlpack",
     "to_jax",

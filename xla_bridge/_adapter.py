@@ -54,16 +54,15 @@ class Source:
         """Returns its memory, ready for work on `stream`, or for any work if that is None."""
         raise NotImplementedError
 
+    def make_ready(self, stream: int | None) -> None:
+        """Orders `stream` after what has been queued on its memory since `export`."""
+
     def read(self) -> _core.Tensor:
         """Returns its values in host memory: its own if possible, else a staged copy."""
         return self.export(None)
 
     def prefetch(self) -> None:
         """Starts the staging that `read` will wait for."""
-
-    def scan(self, facts: int) -> int:
-        """Returns those of `facts` that its elements bear out."""
-        return _core.scan(self.read(), facts)
 
     def compact(self, dtype: str) -> Source:
         """Returns a row-major copy as `dtype`, made on its own device."""
@@ -121,6 +120,7 @@ class Adapter:
         capabilities: What it can adopt in place.
         access: The most that a loan of one of its tensors allows.
         keeps_cpu_ids: It tells XLA's several CPU devices apart.
+        has_allocator: It can make tensors of its own on an accelerator, and has a `fence`.
         keeps_own: A tensor that is already its own needs no loan.
     """
 
@@ -128,6 +128,7 @@ class Adapter:
     capabilities: _core.Capabilities
     access: Access = "writable"
     keeps_cpu_ids = False
+    has_allocator = True
     keeps_own = True
 
     # As a source.
@@ -217,6 +218,10 @@ class Adapter:
     def imports(self, device: Device) -> bool:
         """Whether it can view foreign memory on `device`."""
         return True
+
+    def scan(self, source: Source, facts: int) -> int:
+        """Returns those of `facts` that the elements of `source` bear out."""
+        return _core.scan(source.read(), facts)
 
     def intakes(self) -> list[_core.Intake]:
         """Returns how the native route adopts host tensors, for each CPU id."""

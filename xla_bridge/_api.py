@@ -24,8 +24,8 @@ def to_jax(
         batch = xb.to_jax({"image": images, "label": labels})
 
     Args:
-        tree: A tensor of any framework, a DLPack capsule, or a pytree of them. Other leaves pass
-            through. The tree keeps its types and key order, and tied leaves stay tied.
+        tree: A tensor of any framework, a DLPack capsule, or a pytree of them. Other leaves, PRNG
+            keys and NumPy scalars among them, pass through. The tree keeps its types and key order, and tied leaves stay tied.
         device: Where to put the results: any framework's device, a string such as "cuda:1", a
             DLPack pair, a `Sharding`, or a pytree prefix of these. By default each tensor stays
             on the hardware where it is.

@@ -34,7 +34,15 @@ def tie_key(source: Source) -> Hashable:
     info = source.info
     if info.address == 0 or source.facts:
         return id(source.value)
-    return info.address, info.device, info.dtype, info.shape, info.strides
+    return (
+        source.adapter,
+        info.access,
+        info.address,
+        info.device,
+        info.dtype,
+        info.shape,
+        info.strides,
+    )
 
 
 class HandOff:
@@ -164,8 +172,12 @@ class HandOff:
             self._salvage(error, retired)
             raise
         if request.donate:
-            for source in self._sources():
-                source.retire()
+            try:
+                for source in self._sources():
+                    source.retire()
+            except BaseException as error:
+                _attach(error, result)
+                raise
         return result
 
     def _claim(self) -> None:
@@ -221,8 +233,16 @@ class HandOff:
             if source is not None and source in lost:
                 kept[leaf.index] = source.alias()
         if retired or lost:
-            error.salvaged = self._tree.rebuild(kept)  # type: ignore[attr-defined]
-            error.add_note(
-                "Some donated leaves were already retired. This error's `salvaged` attribute "
-                "is the tree with every value in it."
-            )
+            try:
+                tree = self._tree.rebuild(kept)
+            except Exception:  # A node may refuse leaves of another type.
+                tree = dict(zip(self.paths, kept, strict=True))
+            _attach(error, tree)
+
+
+def _attach(error: BaseException, salvaged: Any) -> None:
+    error.salvaged = salvaged  # type: ignore[attr-defined]
+    error.add_note(
+        "Some donated leaves were already retired. This error's `salvaged` attribute has every "
+        "value of the tree."
+    )

@@ -68,7 +68,8 @@ class Tensor:
     ) -> Any:
         target = Exports(stream, max_version)
         if dl_device in (None, self.device) and target.takes(self._export, _core.Request(copy)):
-            return target.capsule(self._export)
+            is_copy = self._export.is_copy and copy is None
+            return target.capsule(self._export._replace(is_copy=is_copy))
         return to_dlpack(self, stream, max_version=max_version, dl_device=dl_device, copy=copy)
 
     def __repr__(self) -> str:
@@ -114,11 +115,10 @@ def from_dlpack(x: Any, device: Any = None, copy: bool | None = None) -> Any:
     return import_to_jax(x, device, copy, "check")
 
 
-def _export(x: Any, target: Exports, device: Any, copy: bool | None, donate: bool) -> Export:
+def _plan(x: Any, target: Exports, device: Any, copy: bool | None, donate: bool) -> HandOff:
     request = _core.Request(copy, donate)
     _check_tensor(x)
-    exported: Export = HandOff(target, _trees.flatten(x), [x], [0], device, request).run()
-    return exported
+    return HandOff(target, _trees.flatten(x), [x], [0], device, request)
 
 
 def to_dlpack(
@@ -144,7 +144,7 @@ def to_dlpack(
         donate: As for `to_jax`.
     """
     target = Exports(stream, max_version)
-    return target.capsule(_export(x, target, dl_device, copy, donate))
+    return target.capsule(_plan(x, target, dl_device, copy, donate).run())
 
 
 def export(x: Any, *, copy: bool | None = None, donate: bool = False) -> Tensor:
@@ -152,6 +152,11 @@ def export(x: Any, *, copy: bool | None = None, donate: bool = False) -> Tensor:
 
     array = np.from_dlpack(xb.export(parameter))
     """
+    hand_off = _plan(x, Exports(None, (1, 0)), None, copy, donate)
     tensor = object.__new__(Tensor)
-    tensor._export = _export(x, Exports(None, (1, 0)), None, copy, donate)
+    tensor._export = hand_off.run()
+    # Each consumer has its own stream, which only `__dlpack__` will learn.
+    source = hand_off.leaves[0].source
+    if source and not tensor._export.is_copy and not _core.host_can_read(tensor.device):
+        tensor._export = tensor._export._replace(make_ready=source.make_ready)
     return tensor

@@ -5,7 +5,8 @@ from __future__ import annotations
 from typing import Any
 
 from xla_bridge import _core, _fences
-from xla_bridge._adapter import CPU, Adapter, Piece, Source, Tenure, host_copy, relabel
+from xla_bridge._adapter import CPU, Adapter, Piece, Tenure, host_copy, relabel
+from xla_bridge.frameworks._producers import TensorSource
 
 # What any framework can do with a tensor that is already its own.
 _OWN = _core.Capabilities(
@@ -48,7 +49,7 @@ class Step:
         )
         to_scan = _core.facts_to_scan(self.info, self._to, request)
         if to_scan and not self.source.is_pending:
-            self._facts |= self.source.scan(to_scan)
+            self._facts |= target.scan(self.source, to_scan)
         self.plan = _core.make_plan(self.info, self._facts, self._to, request)
 
     def _is_home(self) -> bool:
@@ -120,18 +121,23 @@ class Step:
         return home[0] == self.device[0] and home in target.devices() and target.imports(home)
 
     def _copy_on_device(self) -> Any:
-        target = self._target
-        home = self.device if self.plan.action == "copy" else self.info.device
+        target, source = self._target, self.source
+        is_local = self.plan.action == "copy"
+        home = self.device if is_local else self.info.device
+        stream = target.stream(home)
+        if self._window is not None:
+            whole = source.compact(self.info.dtype) if source.facts else source
+            source = TensorSource(source.adapter, None, self._cut(whole.export(stream)))
+
+        # The target makes the copy if it can view the source; else the source's framework does.
         there = _core.Destination(target.capabilities, home, target.narrows(), True)
-        facts = self._facts & _core.UNRESOLVED
-        source: Source = self.source
-        repaired = _core.make_plan(self.info, facts, there, _core.Request()).action != "share"
-        if repaired:
+        view = _core.make_plan(source.info, source.facts, there, _core.Request(order="C"))
+        if view.action != "share" or not target.has_allocator:
             source = source.compact(self.plan.dtype)
-        tensor = self._cut(source.export(target.stream(home)))
-        if repaired and home == self.device and self._window is None and not self._request.copy:
-            return self._adopt(relabel(tensor, access="writable"), "copy")
-        return target.duplicate(target.adopt(relabel(tensor, device=home), "loan"), self.device)
+            if is_local and not (self._request.copy and target.has_allocator):
+                return self._adopt(relabel(source.export(stream), access="writable"), "copy")
+        loan = target.adopt(relabel(source.export(stream), device=home), "loan")
+        return target.duplicate(loan, self.device)
 
     def _cut(self, tensor: _core.Tensor) -> _core.Tensor:
         return tensor if self._window is None else tensor.view(tensor.info.window(*self._window))

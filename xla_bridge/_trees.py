@@ -17,15 +17,17 @@ def _open_mapping(mapping: Mapping[Any, Any]) -> Node:
 
     def rebuild(children: list[Any]) -> Any:
         items = zip(keys, children, strict=True)
-        if not isinstance(mapping, MutableMapping):
-            return type(mapping)(dict(items))  # type: ignore[call-arg]
+        cls = type(mapping)
+        # The default copy of a wrapper would share the dict that it wraps.
+        if not (
+            isinstance(mapping, MutableMapping)
+            and (dict in cls.__mro__ or hasattr(cls, "__copy__"))
+        ):
+            return cls(dict(items))  # type: ignore[call-arg]
         # A copy keeps what the constructor would not: a state_dict's metadata, a default factory.
         rebuilt = copy.copy(mapping)
-        if not isinstance(mapping, dict):
-            # A wrapper's copy may still share the dict that it wraps.
-            for name, field in getattr(rebuilt, "__dict__", {}).items():
-                if isinstance(field, dict):
-                    vars(rebuilt)[name] = copy.copy(field)
+        if cls.__dictoffset__ and vars(mapping) is mapping:
+            rebuilt.__dict__ = rebuilt  # type: ignore[assignment]
         for key, child in items:
             rebuilt[key] = child
         return rebuilt
@@ -88,7 +90,7 @@ def broadcast_prefix(prefix: Any, tree: Any, is_leaf: Callable[[Any], bool]) -> 
     stack = [(prefix, tree, "")]
     while stack:
         part, subtree, path = stack.pop()
-        outer = None if is_leaf(part) else open_node(part)
+        outer = None if part is None or is_leaf(part) else open_node(part)
         if outer is None:
             found += [part] * len(flatten(subtree).leaves())
             continue

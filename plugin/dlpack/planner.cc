@@ -78,7 +78,8 @@ Wording Word(Reason reason, const TensorInfo& source, const Destination& to) {
       return {
           "it is donated, but another view or pending work can reach its "
           "memory",
-          "drop the other views first"};
+          "drop the other views first (a reshaped or sliced tensor keeps its "
+          "base as one)"};
     case kBoolBytes:
       return {"it holds bools whose bytes are neither 0 nor 1"};
     case kOverflow:

@@ -159,8 +159,8 @@ bool TensorInfo::IsBroadcast() const {
 bool TensorInfo::IsTiedTo(const TensorInfo& other) const {
   return data != nullptr && data == other.data &&
          handle_offset == other.handle_offset && device == other.device &&
-         dtype == other.dtype && shape == other.shape &&
-         strides == other.strides;
+         access == other.access && dtype == other.dtype &&
+         shape == other.shape && strides == other.strides;
 }
 
 TensorInfo TensorInfo::Window(const Dims& starts, const Dims& extents) const {

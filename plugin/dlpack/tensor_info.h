@@ -60,7 +60,8 @@ struct TensorInfo {
   bool HasNegativeStride() const;
   bool IsBroadcast() const;
 
-  // Whether both name the same elements in the same order.
+  // Whether both name the same elements, in the same order and on the same
+  // terms.
   bool IsTiedTo(const TensorInfo& other) const;
 
   // The block of `extents` elements whose corner is at `starts`. Throws

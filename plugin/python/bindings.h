@@ -16,6 +16,7 @@ void BindPlanner(nanobind::module_& m);
 void BindLedger(nanobind::module_& m);
 void BindTree(nanobind::module_& m);
 void BindRoute(nanobind::module_& m);
+void BindPjrt(nanobind::module_& m);
 
 // An instance of the class in xla_bridge._errors that stands for `error`.
 nanobind::object ToException(const Error& error);

@@ -47,5 +47,6 @@ NB_MODULE(_core, m) {
   xla_bridge::BindLedger(m);
   xla_bridge::BindTree(m);
   xla_bridge::BindRoute(m);
+  xla_bridge::BindPjrt(m);
   m.def("call_unless", xla_bridge::CallUnless);
 }

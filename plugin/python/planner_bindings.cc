@@ -46,9 +46,21 @@ void BindPlatforms(nb::module_& m) {
       .def_ro("device_type", &Platform::device_type)
       .def_ro("pinned_type", &Platform::pinned_type)
       .def_ro("managed_type", &Platform::managed_type)
-      .def_ro("alignment", &Platform::alignment)
-      .def_ro("has_streams", &Platform::has_streams)
+      .def_ro("host_readable", &Platform::host_readable)
       .def_ro("needs_fence", &Platform::needs_fence);
+  m.def(
+      "register_platform",
+      [](std::string name, int32_t device_type, int32_t pinned_type,
+         int32_t managed_type, int64_t alignment, bool host_readable,
+         bool has_streams, std::vector<int64_t> invalid_streams,
+         bool needs_fence) {
+        RegisterPlatform({std::move(name), device_type, pinned_type,
+                          managed_type, alignment, host_readable, has_streams,
+                          std::move(invalid_streams), needs_fence});
+      },
+      "name"_a, "device_type"_a, "pinned_type"_a, "managed_type"_a,
+      "alignment"_a, "host_readable"_a, "has_streams"_a, "invalid_streams"_a,
+      "needs_fence"_a);
   m.def("platform_of", nb::overload_cast<int32_t>(FindPlatform),
         nb::rv_policy::reference);
   m.def("platform_named", nb::overload_cast<std::string_view>(FindPlatform),

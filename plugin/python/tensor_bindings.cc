@@ -106,11 +106,13 @@ void BindTensor(nb::module_& m) {
   static std::array<PyType_Slot, 2> slots{
       {{Py_bf_getbuffer, reinterpret_cast<void*>(GetBuffer)}, {0, nullptr}}};
   nb::class_<Tensor>(m, "Tensor", nb::type_slots(slots.data()))
-      .def("__init__",
-           [](Tensor* self, const TensorInfo& info, nb::object owner) {
-             CheckHasData(info);
-             new (self) Tensor(info, OwnObject(std::move(owner)));
-           })
+      .def(
+          "__init__",
+          [](Tensor* self, const TensorInfo& info, nb::object owner) {
+            CheckHasData(info);
+            new (self) Tensor(info, OwnObject(std::move(owner)));
+          },
+          nb::arg(), nb::arg().none())
       .def_prop_ro(
           "info", [](const Tensor& self) { return self.info(); },
           nb::rv_policy::move)

@@ -62,7 +62,8 @@ def owner_of(value: Any) -> Adapter | None:
 
 def identify_device(device: Any) -> Device | str | None:
     """Returns what a framework's device object stands for, or None if it is none."""
-    return next(filter(None, (a.identify(device) for a in _adapters_for(type(device)))), None)
+    adapters = *_added_sources, *_adapters_for(type(device))
+    return next(filter(None, (adapter.identify(device) for adapter in adapters)), None)
 
 
 def open_registered_node(value: Any) -> Any:

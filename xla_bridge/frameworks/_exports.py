@@ -33,18 +33,24 @@ _LEGACY = _core.Capabilities(
 
 
 class Export(NamedTuple):
+    """`make_ready` is the lender's, for memory on an accelerator that is still its own."""
+
     tensor: _core.Tensor
     is_copy: bool
+    make_ready: Callable[[int | None], None] | None = None
 
 
 class Exports(Adapter):
     """One consumer, as the arguments of `__dlpack__` describe it."""
 
     name = "dlpack"
+    has_allocator = False
 
     def __init__(self, stream: int | None, max_version: tuple[int, int] | None) -> None:
         if stream is not None and (not isinstance(stream, int) or isinstance(stream, bool)):
             raise TypeError(f"stream must be an int or None, got {type(stream).__name__}.")
+        if max_version is not None and not isinstance(max_version, tuple | list):
+            raise TypeError(f"max_version must be a pair such as (1, 0), got {max_version!r}.")
         self._stream = stream
         self._versioned = max_version is not None and max_version[0] >= 1
         self.capabilities = _VERSIONED if self._versioned else _LEGACY
@@ -62,12 +68,20 @@ class Exports(Adapter):
         return device
 
     def stream(self, device: Device) -> int | None:
-        return None if _core.host_can_read(device) else self._stream
+        if _core.host_can_read(device):
+            return None
+        _core.check_stream(device, self._stream)
+        return self._stream
 
     def adopt(self, tensor: _core.Tensor, tenure: Tenure) -> Export:
         return Export(tensor, tenure == "copy")
 
     def snapshot(self, host: _core.Tensor, dtype: str, device: Device) -> Export:
+        if not _core.host_can_read(device):
+            raise DeviceError(
+                f"its framework cannot export it on {_core.device_name(device)}. "
+                "Pass dl_device=(1, 0), or use to_numpy, for a copy on the host"
+            )
         return Export(relabel(host_copy(host, dtype), device=HOST), True)
 
     def takes(self, export: Export, request: _core.Request) -> bool:
@@ -77,6 +91,8 @@ class Exports(Adapter):
         return _core.make_plan(info, 0, to, request).action == "share"
 
     def capsule(self, export: Export) -> Any:
+        if export.make_ready is not None:
+            export.make_ready(self._stream)
         return export.tensor.capsule(versioned=self._versioned, copied=export.is_copy)
 
 
@@ -93,4 +109,14 @@ class ExportedTensors(Adapter):
         return issubclass(cls, self._cls)
 
     def describe(self, value: Any, stream_for: StreamFor) -> Source:
-        return TensorSource(self, value, self._unwrap(value).tensor)
+        return _ExportedSource(self, value, self._unwrap(value))
+
+
+class _ExportedSource(TensorSource):
+    def __init__(self, adapter: Adapter, value: Any, export: Export) -> None:
+        super().__init__(adapter, value, export.tensor)
+        self._make_ready = export.make_ready
+
+    def make_ready(self, stream: int | None) -> None:
+        if self._make_ready is not None:
+            self._make_ready(stream)

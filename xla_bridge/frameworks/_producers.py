@@ -3,20 +3,23 @@
 from __future__ import annotations
 
 import operator
+from collections.abc import Mapping
 from typing import Any
 
 from xla_bridge import _core
-from xla_bridge._adapter import CPU, Adapter, Device, Source, StreamFor
+from xla_bridge._adapter import CPU, HOST, Adapter, Device, Source, StreamFor
 from xla_bridge._errors import InvalidTensorError
 
 _MAX_VERSION = (1, 3)
 
 
 def is_producer(value: Any) -> bool:
+    # Mappings may answer for any attribute, or raise KeyError.
+    holder = type(value) if isinstance(value, Mapping) else value
     return (
         not isinstance(value, type)
-        and hasattr(value, "__dlpack__")
-        and hasattr(value, "__dlpack_device__")
+        and hasattr(holder, "__dlpack__")
+        and hasattr(holder, "__dlpack_device__")
     )
 
 
@@ -62,14 +65,27 @@ def _reconcile(info: _core.TensorInfo, claimed: Device) -> _core.TensorInfo:
 
 
 class TensorSource(Source):
-    """A source that is already a native tensor, with no framework to call on."""
+    """A source that is already a native tensor. On an accelerator, JAX makes its copies."""
 
     def __init__(self, adapter: Adapter, value: Any, tensor: _core.Tensor) -> None:
         super().__init__(adapter, value, tensor.info)
         self._tensor = tensor
 
     def export(self, stream: int | None) -> _core.Tensor:
+        self.make_ready(stream)
         return self._tensor
+
+    def read(self) -> _core.Tensor:
+        if _core.host_can_read(self.info.device):
+            return self._tensor
+        from xla_bridge.frameworks.jax import repair
+
+        return repair.download(self)
+
+    def compact(self, dtype: str) -> Source:
+        from xla_bridge.frameworks.jax import repair
+
+        return TensorSource(self.adapter, None, repair.compact(self, dtype))
 
 
 class CapsuleSource(TensorSource):
@@ -88,6 +104,32 @@ class CapsuleSource(TensorSource):
             self._keeper[0] = _core.take_capsule(self._keeper[0])
 
 
+class _DeviceSource(CapsuleSource):
+    """A producer's accelerator memory, which is ready only on the streams that it was told of."""
+
+    def __init__(
+        self, adapter: Adapter, producer: Any, claimed: Device, stream: int | None
+    ) -> None:
+        super().__init__(adapter, producer, _ask_for_capsule(producer, stream), claimed)
+        self._ready_on = {stream}
+
+    def make_ready(self, stream: int | None) -> None:
+        if stream not in self._ready_on:
+            _core.take_capsule(_ask_for_capsule(self.value, stream))
+        # Asked again, it must cover the work that has been queued since.
+        self._ready_on = set()
+
+    def read(self) -> _core.Tensor:
+        try:
+            capsule = self.value.__dlpack__(max_version=_MAX_VERSION, dl_device=HOST)
+        except (BufferError, NotImplementedError, TypeError, ValueError):
+            return super().read()
+        host = _core.take_capsule(capsule)
+        if (host.info.shape, host.info.dtype) != (self.info.shape, self.info.dtype):
+            raise InvalidTensorError("its copy on the host has another shape or dtype")
+        return host if _core.host_can_read(host.info.device) else super().read()
+
+
 class _Producers(Adapter):
     name = "dlpack"
 
@@ -98,8 +140,9 @@ class _Producers(Adapter):
         # The C exchange API synchronizes no stream, so it serves only memory that has none.
         if claimed[0] == CPU and (tensor := _core.take_by_exchange(value)) is not None:
             return TensorSource(self, value, tensor.view(_reconcile(tensor.info, claimed)))
-        stream = None if _core.host_can_read(claimed) else stream_for(claimed)
-        return CapsuleSource(self, value, _ask_for_capsule(value, stream), claimed)
+        if _core.host_can_read(claimed):
+            return CapsuleSource(self, value, _ask_for_capsule(value, None), claimed)
+        return _DeviceSource(self, value, claimed, stream_for(claimed))
 
 
 ADAPTER = _Producers()

@@ -30,12 +30,13 @@ _HAS_VERSIONED_CAPSULES = np.lib.NumpyVersion(np.__version__) >= "2.1.0"
 
 
 def dtype_name(dtype: np.dtype[Any]) -> str:
-    return _NAMES.get(dtype) or dtype.name  # `name` takes microseconds.
+    return _NAMES.get(dtype) or (str(dtype) if dtype.names else dtype.name)
 
 
 def _is_describable(array: Array) -> bool:
     """Whether DLPack, with its native byte order and strides in elements, fits `array`."""
-    return array.dtype.isnative and not any(stride % array.itemsize for stride in array.strides)
+    steps = zip(array.shape, array.strides, strict=True)
+    return array.dtype.isnative and not any(n > 1 and step % array.itemsize for n, step in steps)
 
 
 def as_tensor(array: Array) -> _core.Tensor:
@@ -94,10 +95,11 @@ class _NumpySource(Source):
             return not array.flags.owndata
         if _references_to_base(array) > _ONLY_VIEW:
             return True
+        # Only if the base is an array do all views of this one refer to it.
         owner = array.base
-        if isinstance(owner, np.ndarray) and owner.base is None:
-            return not owner.flags.owndata
-        return not isinstance(getattr(owner, "base", owner), _core.Tensor)
+        if not isinstance(owner, np.ndarray):
+            return True
+        return not (owner.flags.owndata or isinstance(owner.base, _core.Tensor))
 
     def retire(self) -> None:
         self.value.flags.writeable = False
@@ -126,7 +128,8 @@ class _Numpy(Adapter):
         return [_core.Intake.of_tensors(as_array)]
 
     def adopt(self, tensor: _core.Tensor, tenure: Tenure) -> Array:
-        return as_array(tensor)
+        # A view of a hidden array, whose reference count then shows any further view.
+        return as_array(tensor) if tenure == "loan" else as_array(tensor).view()
 
     def snapshot(self, host: _core.Tensor, dtype: str, device: Device) -> Array:
         _core.check_allocatable(host.info.nbytes)

@@ -12,18 +12,18 @@ import numpy as np
 from xla_bridge import _core
 from xla_bridge._adapter import (
     CPU,
+    HOST,
     SUB_BYTE_DTYPES,
     Adapter,
     Device,
     Source,
     StreamFor,
     Tenure,
-    device_caches,
     host_copy,
 )
 from xla_bridge._errors import InvalidTensorError
 from xla_bridge.frameworks import numpy as numpy_framework
-from xla_bridge.frameworks.jax import devices, moves, private
+from xla_bridge.frameworks.jax import devices, moves, private, repair
 from xla_bridge.frameworks.jax.source import JaxSource
 
 # jax.numpy has the float6 types in releases whose backends do not.
@@ -34,10 +34,6 @@ class Jax(Adapter):
     name = "jax"
     access = "immutable"
     keeps_cpu_ids = True
-
-    def __init__(self) -> None:
-        self._intake = functools.cache(self._make_intake)
-        device_caches.append(self._intake.cache_clear)
 
     @functools.cached_property
     def capabilities(self) -> _core.Capabilities:  # type: ignore[override]
@@ -56,8 +52,9 @@ class Jax(Adapter):
             return False
         matrix = numpy_framework.as_array(_core.allocate("uint8", [2, 3]))
         matrix[...] = [[0, 1, 2], [3, 4, 5]]
-        array = self._intake(cpu).adopt(numpy_framework.as_tensor(matrix.T))
-        return array.format.layout.major_to_minor == (1, 0) and np.array_equal(array, matrix.T)
+        array = devices.intake(cpu).adopt(numpy_framework.as_tensor(matrix.T))
+        is_transposed = array.format.layout.major_to_minor == (1, 0)
+        return is_transposed and np.array_equal(jax.device_get(array), matrix.T)
 
     def owns(self, cls: type) -> bool:
         # Arrays of PRNG keys are no DLPack producers.
@@ -82,7 +79,7 @@ class Jax(Adapter):
             assert isinstance(source, JaxSource)
             groups.setdefault(moves.device_group(source.value), []).append(source)
         for group in groups.values():
-            owned = moves.take_ownership([source.value for source in group])
+            owned = moves.take_ownership([source.handle() for source in group])
             for source, array in zip(group, owned, strict=True):
                 source.become(array)
 
@@ -94,26 +91,62 @@ class Jax(Adapter):
             return devices.identify(next(iter(device.device_set)), device.memory_kind)
         return devices.identify(device) if isinstance(device, jax.Device) else None
 
+    def default_device(self, device_type: int) -> Device | None:
+        return next((memory for memory in self.devices() if memory[0] == device_type), None)
+
+    def place(self, source: Device, wanted: Device | None) -> Device:
+        device = super().place(source, wanted)
+        # Pinned memory that JAX cannot adopt as such is still host memory.
+        if wanted is None and _core.host_can_read(source) and not self.imports(device):
+            return HOST if HOST in self.devices() else device
+        return device
+
+    def stream(self, device: Device) -> int | None:
+        platform = _core.platform_of(device[0])
+        if platform is not None and device[0] == platform.managed_type:
+            device = platform.device_type, device[1]
+        return devices.stream(device)
+
+    def fence(self, device: Device) -> None:
+        devices.fence(device)
+
     def narrows(self) -> bool:
         return not jax.config.jax_enable_x64  # type: ignore[attr-defined]
 
-    def _make_intake(self, memory: Device) -> _core.Intake:
-        return private.intake(memory, self.devices()[memory], self.stream(memory))
+    def imports(self, device: Device) -> bool:
+        return devices.imports(device)
+
+    def scan(self, source: Source, facts: int) -> int:
+        info = source.info
+        if source.facts or _core.host_can_read(info.device) or not self._can_read(info.device):
+            return super().scan(source, facts)
+        narrowed = numpy_framework.dtype_name(jax.dtypes.canonicalize_dtype(info.dtype))
+        return facts & _core.OVERFLOW if repair.overflows(source, narrowed) else 0
+
+    def _can_read(self, memory: Device) -> bool:
+        return any(_core.can_address(d, memory) and self.imports(d) for d in self.devices())
 
     def intakes(self) -> list[_core.Intake]:
         intakes: list[_core.Intake] = []
         while (CPU, len(intakes)) in self.devices():
-            intakes.append(self._intake((CPU, len(intakes))))
+            intakes.append(devices.intake((CPU, len(intakes))))
         return intakes
 
     def adopt(self, tensor: _core.Tensor, tenure: Tenure) -> Any:
         info = tensor.info
         if tenure == "move" and (array := moves.take_back(info)) is not None:
             return array
-        return self._intake(info.device).adopt(tensor)
+        return devices.intake(info.device).adopt(tensor)
 
     def snapshot(self, host: _core.Tensor, dtype: str, device: Device) -> Any:
         info = host.info
         if not info.is_row_major or dtype != info.dtype or _core.scan(host, _core.BOOL_BYTES):
             host = host_copy(host, dtype)
         return private.copy_in(numpy_framework.as_array(host), devices.sharding_on(device))
+
+    def duplicate(self, value: Any, device: Device) -> Any:
+        sharding = devices.sharding_on(device)
+        with private.eagerly():
+            is_there = value.sharding == sharding
+            copy = jax.numpy.copy(value) if is_there else jax.device_put(value, sharding)
+            return copy.block_until_ready()

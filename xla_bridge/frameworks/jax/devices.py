@@ -1,49 +1,33 @@
-"""JAX's devices, by hardware id."""
+"""JAX's devices by hardware id, and what it can do with the memory of each."""
 
 from __future__ import annotations
 
 import functools
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import jax
 import jax.extend.backend
+import numpy as np
 
 from xla_bridge import _core
-from xla_bridge._adapter import Device, device_caches
+from xla_bridge._adapter import CPU, HOST, Device, device_caches
 from xla_bridge._errors import DeviceError
+from xla_bridge.frameworks.jax import private
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+_PINNED = "pinned_host"
 
 _single_device_sharding: Any = getattr(jax.sharding, "make_single_device_sharding", None) or (
     jax.sharding.SingleDeviceSharding
 )
 
 
-@functools.cache
-def by_hardware() -> dict[Device, jax.Device]:
-    """Returns this process's devices. JAX's own ids and order say nothing of the hardware."""
-    found = {}
-    for name, client in jax.extend.backend.backends().items():
-        if (platform := _core.platform_named(name)) is None:
-            continue
-        for device in client.local_devices():
-            found[platform.device_type, device.local_hardware_id] = device
-    return found
-
-
-@functools.cache
-def _hardware() -> dict[jax.Device, Device]:
-    return {device: memory for memory, device in by_hardware().items()}
-
-
-def identify(device: jax.Device, memory_kind: str | None = None) -> Device:
-    if device not in _hardware():
-        raise DeviceError(f"{device!r} is not a device of this process, or its platform is unknown")
-    return _hardware()[device]
-
-
-@functools.cache
-def sharding_on(memory: Device) -> jax.sharding.Sharding:
-    sharding: jax.sharding.Sharding = _single_device_sharding(by_hardware()[memory])
-    return sharding
+def _per_backend(function: _Function) -> _Function:
+    cached = functools.cache(function)
+    device_caches.append(cached.cache_clear)
+    return cached  # type: ignore[return-value]
 
 
 class _Caches:
@@ -55,5 +39,120 @@ class _Caches:
             clear()
 
 
-device_caches += [by_hardware.cache_clear, _hardware.cache_clear, sharding_on.cache_clear]
 jax.extend.backend.register_backend_cache(_Caches, "xla_bridge")
+
+
+@_per_backend
+def _hardware() -> dict[jax.Device, tuple[_core.Platform, int]]:
+    """JAX's own ids and order say nothing of the hardware."""
+    return {
+        device: (
+            platform,
+            position if device.local_hardware_id is None else device.local_hardware_id,
+        )
+        for name in jax.extend.backend.backends()
+        if (platform := _core.platform_named(name)) is not None
+        for position, device in enumerate(jax.local_devices(backend=name))
+    }
+
+
+@_per_backend
+def by_hardware() -> dict[Device, jax.Device]:
+    """Returns the device for each memory of this process."""
+    found = {}
+    for device, (platform, index) in _hardware().items():
+        found[platform.device_type, index] = device
+        if platform.pinned_type and any(m.kind == _PINNED for m in device.addressable_memories()):
+            found[platform.pinned_type, index] = device
+    return found
+
+
+def identify(device: jax.Device, memory_kind: str | None = None) -> Device:
+    if device not in _hardware():
+        if device.process_index != jax.process_index():
+            raise DeviceError(f"{device!r} belongs to another process")
+        raise DeviceError(
+            f"the platform of {device!r} is unknown; see xla_bridge.register_platform"
+        )
+    platform, index = _hardware()[device]
+    if platform.host_readable or memory_kind in (None, "device"):
+        return platform.device_type, index
+    return (
+        (platform.pinned_type, index) if memory_kind == _PINNED and platform.pinned_type else HOST
+    )
+
+
+def _is_pinned(memory: Device) -> bool:
+    return memory[0] == _hardware()[by_hardware()[memory]][0].pinned_type
+
+
+@_per_backend
+def sharding_on(memory: Device) -> jax.sharding.Sharding:
+    kind = _PINNED if _is_pinned(memory) else None
+    sharding: jax.sharding.Sharding = _single_device_sharding(
+        by_hardware()[memory], memory_kind=kind
+    )
+    return sharding
+
+
+@_per_backend
+def stream(memory: Device) -> int | None:
+    """Returns the stream that JAX waits on before it uses foreign memory."""
+    if memory not in by_hardware() or _core.host_can_read(memory):
+        return None
+    try:
+        handle: int = by_hardware()[memory].get_stream_for_external_ready_events()
+    except jax.errors.JaxRuntimeError:
+        return None
+    return handle
+
+
+@_per_backend
+def intake(memory: Device) -> _core.Intake:
+    return private.intake(memory, by_hardware()[memory], stream(memory), pinned=_is_pinned(memory))
+
+
+@_per_backend
+def _sample(memory: Device) -> Any:
+    with private.eagerly():
+        return jax.device_put(np.zeros(16, np.float32), sharding_on(memory))
+
+
+# Which memory JAX's DLPack covers differs by release and plugin, so these two try it.
+
+
+@_per_backend
+def lends(memory: Device) -> bool:
+    if memory[0] == CPU:
+        return True
+    try:
+        private.to_capsule(private.handle(_sample(memory)), None)
+    except (BufferError, RuntimeError):
+        return False
+    return True
+
+
+@_per_backend
+def imports(memory: Device) -> bool:
+    if memory[0] == CPU:
+        return True
+    # With no stream, as on a TPU, nothing could order a producer's work before JAX's.
+    if not (lends(memory) if _is_pinned(memory) else stream(memory) is not None):
+        return False
+    sample = _sample(memory).block_until_ready()
+    info = _core.TensorInfo(sample.unsafe_buffer_pointer(), memory, "float32", sample.shape)
+    try:
+        view = intake(memory).adopt(_core.Tensor(info, sample))
+    except (RuntimeError, TypeError):
+        return False
+    return bool(view.sharding == sample.sharding)
+
+
+_negate = jax.jit(jax.lax.neg)
+
+
+def fence(memory: Device) -> None:
+    """Waits for the work that is queued on a device, which runs in order."""
+    on_device = identify(by_hardware()[memory])
+    with private.eagerly():
+        _negate(_sample(on_device)).block_until_ready()

@@ -18,7 +18,7 @@ _away: weakref.WeakValueDictionary[Hashable, Any] = weakref.WeakValueDictionary(
 
 
 @functools.lru_cache(maxsize=256)
-def _donating_identity(shardings: tuple[jax.sharding.Sharding, ...]) -> Any:
+def _donating_identity(shardings: tuple[jax.sharding.Sharding, ...] | None) -> Any:
     def take_ownership(arrays: tuple[Any, ...]) -> tuple[Any, ...]:
         return arrays
 
@@ -28,19 +28,22 @@ def _donating_identity(shardings: tuple[jax.sharding.Sharding, ...]) -> Any:
 device_caches.append(_donating_identity.cache_clear)
 
 
-def device_group(array: Any) -> Any:
-    """Equal for arrays that one `jit` call can take together."""
-    return getattr(array.sharding, "mesh", array.sharding)
+def device_group(array: Any) -> Hashable:
+    """Equal for arrays that one `jit` call can take together and leave as they are placed."""
+    return getattr(array.sharding, "mesh", array.sharding), array.committed
 
 
 def take_ownership(arrays: Sequence[Any]) -> Sequence[Any]:
     """Returns arrays that nothing else reaches, in the same memory where JAX can give it up.
 
     Donation is the only way to do this: it invalidates aliases and waits for pending readers, and
-    it copies a buffer that is exported or foreign.
+    it copies a buffer that is exported or foreign. `arrays` are of one `device_group`.
     """
-    with private.eagerly():
-        owned: Sequence[Any] = _donating_identity(tuple(a.sharding for a in arrays))(tuple(arrays))
+    first = arrays[0]
+    # Naming the shardings commits the results, so uncommitted ones go by the default device.
+    shardings = tuple(array.sharding for array in arrays) if first.committed else None
+    with private.eagerly(), jax.default_device(None if shardings else first.device):
+        owned: Sequence[Any] = _donating_identity(shardings)(tuple(arrays))
     return owned
 
 

@@ -9,6 +9,7 @@ from typing import Any
 
 import jax
 import jax.dlpack
+import numpy as np
 
 from xla_bridge import _core
 from xla_bridge._adapter import PRIVATE_APIS, Device
@@ -22,9 +23,20 @@ _stock_from_dlpack = jax.dlpack.from_dlpack
 
 @contextlib.contextmanager
 def eagerly() -> Iterator[None]:
-    """Makes JAX compute, and `jit` compile and donate, even in a trace or under `disable_jit`."""
-    with jax.ensure_compile_time_eval(), jax.disable_jit(False):
+    """Makes JAX compute, and `jit` compile and donate, whatever context the caller is in."""
+    with (
+        jax.core.eval_context(),
+        jax.disable_jit(False),
+        jax.debug_nans(False),
+        jax.debug_infs(False),
+        jax.transfer_guard("allow"),
+        contextlib.nullcontext() if jax.sharding.get_abstract_mesh().empty else _no_mesh(),
+    ):
         yield
+
+
+def _no_mesh() -> Any:
+    return jax.set_mesh(jax.sharding.Mesh(np.empty((), object), ()))
 
 
 @functools.cache
@@ -50,7 +62,7 @@ def jaxlib() -> Any:
 
 
 def handle(array: Any) -> Any:
-    """Returns an alias of an array that is on one device, or None if that has been deleted.
+    """Returns an alias of an array, or None if that has been deleted.
 
     jaxlib's export points into the array object, and aborts the process if that is deleted first.
     Nobody else can delete the alias.
@@ -107,35 +119,41 @@ def _import_publicly(capsule: Any, memory: Device) -> Any:
         return _stock_from_dlpack(_Producer(capsule, memory))
 
 
-def intake(memory: Device, device: jax.Device, stream: int | None) -> _core.Intake:
+def intake(memory: Device, device: jax.Device, stream: int | None, *, pinned: bool) -> _core.Intake:
     """Returns how JAX adopts tensors in `memory`, which `device` addresses."""
     if jaxlib() is None:
         return _core.Intake.of_capsules(_import_publicly, memory)
-    return _core.Intake.of_capsules(jaxlib().dlpack_managed_tensor_to_buffer, device, stream)
+    # Releases that have no way to import pinned memory reject the last two.
+    arguments = (device, stream, False, memory[0]) if pinned else (device, stream)
+    return _core.Intake.of_capsules(jaxlib().dlpack_managed_tensor_to_buffer, *arguments)
 
 
 def _put(extension: Any, host: Any, sharding: jax.sharding.Sharding) -> Any:
-    return extension.batched_device_put(
-        jax.core.ShapedArray(host.shape, host.dtype),
-        sharding,
-        [host],
-        list(sharding.device_set),
-        True,  # committed
-        True,  # force_copy
-        extension.HostBufferSemantics.IMMUTABLE_ONLY_DURING_CALL,
-    )
+    # The caller asked for this transfer, as much as by calling device_put.
+    with jax.transfer_guard_host_to_device("allow"):
+        return extension.batched_device_put(
+            jax.core.ShapedArray(host.shape, host.dtype),
+            sharding,
+            [host],
+            list(sharding.device_set),
+            True,  # committed
+            True,  # force_copy
+            extension.HostBufferSemantics.IMMUTABLE_ONLY_DURING_CALL,
+        )
 
 
 def copy_in(host: Any, sharding: jax.sharding.Sharding) -> Any:
-    """Returns a finished copy of a NumPy array, in memory that JAX owns on one device."""
+    """Returns a copy of a NumPy array in JAX's own memory on one device, and reads it no more."""
     if jaxlib() is not None:
-        array = _put(jaxlib(), host, sharding).block_until_ready()
+        array = _put(jaxlib(), host, sharding)
         # Otherwise it holds the source until its next call.
         jaxlib().collect_garbage()
         return array
+    # device_put reads its argument after it returns, and on a CPU it aliases aligned memory.
     with eagerly():
+        if next(iter(sharding.device_set)).platform != "cpu":
+            return jax.device_put(host.copy(), sharding)
         array = jax.device_put(host, sharding)
-        # Whatever it is told, device_put aliases aligned host memory.
         if array.unsafe_buffer_pointer() == host.ctypes.data:
             array = jax.numpy.copy(array)
         return array.block_until_ready()
@@ -145,7 +163,10 @@ def restore(array: Any, replacement: Any) -> bool:
     """Makes a donated array an alias of `replacement`. Returns whether it could."""
     if jaxlib() is None:
         return False
-    array._replace_with(replacement)
+    try:
+        array._replace_with(replacement)
+    except RuntimeError:
+        return False
     # What it cached belongs to the old buffers.
     for name in (_HANDLE, "addressable_shards"):
         vars(array).pop(name, None)

@@ -4,21 +4,22 @@ from __future__ import annotations
 
 from typing import Any
 
-import numpy as np
+import jax
 
 from xla_bridge import _core
 from xla_bridge._adapter import SUB_BYTE_DTYPES, Adapter, Source, relabel
 from xla_bridge._errors import InvalidTensorError
 from xla_bridge.frameworks import numpy as numpy_framework
-from xla_bridge.frameworks.jax import devices, moves, private
+from xla_bridge.frameworks._producers import TensorSource
+from xla_bridge.frameworks.jax import devices, moves, private, repair
 
 
-def _strides(array: Any) -> list[int]:
-    strides = [0] * array.ndim
+def _strides(shape: tuple[int, ...], major_to_minor: tuple[int, ...]) -> list[int]:
+    strides = [0] * len(shape)
     stride = 1
-    for axis in reversed(array.format.layout.major_to_minor):
+    for axis in reversed(major_to_minor):
         strides[axis] = stride
-        stride *= array.shape[axis]
+        stride *= shape[axis]
     return strides
 
 
@@ -27,11 +28,14 @@ def _describe_buffer(array: Any) -> tuple[_core.TensorInfo, int]:
     (device,) = array.sharding.device_set
     memory = devices.identify(device, array.sharding.memory_kind)
     dtype = numpy_framework.dtype_name(array.dtype)
-    address = array.unsafe_buffer_pointer()
-    # How XLA packs these depends on the backend and the release.
-    if dtype in SUB_BYTE_DTYPES:
-        return _core.TensorInfo(0, memory, dtype, array.shape, (), "immutable"), _core.NO_EXPORT
-    return _core.TensorInfo(address, memory, dtype, array.shape, _strides(array), "immutable"), 0
+    layout = array.format.layout
+    # JAX would export a tiled buffer as if it were not. How it packs small dtypes varies.
+    is_plain = not layout.tiling and dtype not in SUB_BYTE_DTYPES
+    if is_plain and devices.by_hardware().get(memory) == device and devices.lends(memory):
+        strides = _strides(array.shape, layout.major_to_minor)
+        address = array.unsafe_buffer_pointer()
+        return _core.TensorInfo(address, memory, dtype, array.shape, strides, "immutable"), 0
+    return _core.TensorInfo(0, memory, dtype, array.shape, (), "immutable"), _core.NO_EXPORT
 
 
 def _buffers(array: Any) -> list[Any]:
@@ -71,6 +75,12 @@ class JaxSource(Source):
     def is_claimed(self) -> bool:
         return self._array is not self.value
 
+    def handle(self) -> Any:
+        """Returns an alias of the whole array that no other thread can delete."""
+        if (alias := private.handle(self.value)) is None:
+            raise InvalidTensorError("An array was deleted during its hand-off.")
+        return alias
+
     def become(self, owned: Any) -> None:
         """Goes on with the result of `moves.take_ownership`."""
         before = [info.address for info in self._infos]
@@ -83,10 +93,21 @@ class JaxSource(Source):
         tensor = relabel(_core.take_capsule(capsule), device=self.info.device, access="immutable")
         return moves.send_away(tensor, self._buffers[0]) if self.is_claimed else tensor
 
+    def _staged(self) -> Any:
+        # The host copy is cached in the array, so prefer one that nobody keeps.
+        return self._array if self.facts & _core.PARTITIONED else self._handles[0]
+
+    def prefetch(self) -> None:
+        if self.facts or not _core.host_can_read(self.info.device):
+            self._staged().copy_to_host_async()
+
     def read(self) -> _core.Tensor:
         if not self.facts and _core.host_can_read(self.info.device):
             return self.export(None)
-        return numpy_framework.as_tensor(np.asarray(self._array))
+        return numpy_framework.as_tensor(jax.device_get(self._staged()))
+
+    def compact(self, dtype: str) -> Source:
+        return TensorSource(self.adapter, None, repair.compact(self, dtype))
 
     def alias(self) -> Any:
         return self._array

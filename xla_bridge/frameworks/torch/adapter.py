@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -30,12 +30,25 @@ class Torch(Adapter):
         return issubclass(cls, torch.Tensor)
 
     def peeker(self, cls: type) -> Callable[[Any], Any] | None:
-        if cls not in (torch.Tensor, torch.nn.Parameter):
+        if source.is_wrapper(cls):
             return None
         return source.peek_unless_pinned if devices.MAY_PIN else source.peek
 
     def describe(self, value: Any, stream_for: StreamFor) -> Source:
         return source.TorchSource(self, value)
+
+    def devices(self) -> Mapping[Device, Any]:
+        return devices.by_hardware()
+
+    def default_device(self, device_type: int) -> Device | None:
+        return devices.current(device_type)
+
+    def stream(self, device: Device) -> int | None:
+        home = self.place(device, None)
+        return devices.stream(home) if _core.can_address(home, device) else None
+
+    def fence(self, device: Device) -> None:
+        devices.synchronize(device)
 
     def identify(self, device: Any) -> Device | str | None:
         return str(device) if isinstance(device, torch.device) else None
@@ -61,4 +74,12 @@ class Torch(Adapter):
         except RuntimeError as error:
             raise MemoryError(str(error)) from error
         _core.copy_into(host, source.as_tensor(result))
-        return result
+        return result.to(self.devices()[device])
+
+    def duplicate(self, value: Any, device: Device) -> torch.Tensor:
+        copy = torch.empty(value.shape, dtype=value.dtype, device=self.devices()[device])
+        copy.copy_(value)
+        # The lender may overwrite its memory, on a stream of its own, once this returns.
+        devices.make_ready(devices.memory_of(value), None)
+        devices.make_ready(device, None)
+        return copy

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 import torch
-from torch.utils.dlpack import to_dlpack
+from torch.utils.dlpack import to_dlpack  # type: ignore[attr-defined]
 
 from xla_bridge import _core
 from xla_bridge._adapter import SUB_BYTE_DTYPES, Adapter, Source
@@ -68,9 +68,13 @@ def peek_unless_pinned(tensor: torch.Tensor) -> Any:
     return None if tensor.is_cpu and tensor.is_pinned() else peek(tensor)
 
 
+def is_wrapper(cls: type[torch.Tensor]) -> bool:
+    return cls.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+
+
 def _check_plain(tensor: torch.Tensor) -> None:
     cls = type(tensor)
-    if cls.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+    if is_wrapper(cls):
         raise InvalidTensorError(
             f"a {cls.__name__} has no memory of its own. Hand off the plain tensors that it wraps"
         )
@@ -92,15 +96,26 @@ class TorchSource(Source):
             raise InvalidTensorError(f"torch gives no access to its memory ({error})") from error
         super().__init__(adapter, tensor, info)
         if tensor.is_neg() or tensor.is_conj():
-            self.facts = _core.UNRESOLVED
+            self.facts |= _core.UNRESOLVED
+        if not devices.can_lend(info.device):
+            self.facts |= _core.NO_EXPORT
 
     def export(self, stream: int | None) -> _core.Tensor:
+        self.make_ready(stream)
         return _core.Tensor(self.info, self._hold.storage)
 
+    def make_ready(self, stream: int | None) -> None:
+        devices.make_ready(self.info.device, stream)
+
     def read(self) -> _core.Tensor:
-        if not self.facts:
+        if not self.facts and self.value.is_cpu:
             return self.export(None)
-        return as_tensor(self.value.detach().resolve_conj().resolve_neg())
+        return as_tensor(self.value.detach().cpu().resolve_conj().resolve_neg())
+
+    def compact(self, dtype: str) -> Source:
+        tensor = self.value.detach()
+        copy = torch.empty(tensor.shape, dtype=DTYPES[dtype], device=tensor.device)
+        return TorchSource(self.adapter, copy.copy_(tensor))
 
     def secure_loan(self) -> None:
         if self.value.is_cpu:
@@ -110,7 +125,9 @@ class TorchSource(Source):
         return self._hold.tensor.detach()
 
     def version(self) -> int | None:
-        return private.version(self.value)
+        # Views share one counter, so of a part it says nothing: the rest may be refilled.
+        covers_storage = self.info.nbytes == self._hold.storage.nbytes()
+        return private.version(self.value) if covers_storage else None
 
     def is_aliased(self, ledger: _core.LedgerSnapshot) -> bool:
         return not self._hold.is_sole_owner() or super().is_aliased(ledger)

@@ -1,0 +1,40 @@
+"""Hand-offs on a CUDA GPU. Without one there are no cases."""
+
+import importlib.util
+from collections.abc import Iterator
+
+import jax
+import jax.numpy as jnp
+import torch
+
+import xla_bridge as xb
+from benchmarks.measure import Case
+
+
+def cases() -> Iterator[Case]:
+    if not torch.cuda.is_available() or jax.default_backend() != "gpu":
+        return
+    tensor, array = torch.ones(1024, device="cuda"), jnp.ones(1024)
+    yield Case(
+        "GPU: torch to JAX, 4 KB",
+        lambda: xb.to_jax(tensor),
+        {"jax.dlpack": lambda: jax.dlpack.from_dlpack(tensor)},
+    )
+    yield Case(
+        "GPU: JAX to torch, 4 KB",
+        lambda: xb.to_torch(array),
+        {"torch.from_dlpack": lambda: torch.from_dlpack(array)},
+    )
+    crop = torch.ones(4096, 4160, device="cuda")[:, :4096]
+    yield Case(
+        "GPU: 64 MB crop to JAX",
+        lambda: xb.to_jax(crop).block_until_ready(),
+        {"contiguous": lambda: jax.dlpack.from_dlpack(crop.contiguous()).block_until_ready()},
+    )
+    if importlib.util.find_spec("cupy"):
+        ones = importlib.import_module("cupy").ones(1024, "float32")
+        yield Case(
+            "GPU: CuPy to JAX, 4 KB",
+            lambda: xb.to_jax(ones),
+            {"jax.dlpack": lambda: jax.dlpack.from_dlpack(ones)},
+        )

@@ -1,0 +1,119 @@
+"""Copies and scans of strided accelerator memory, done by JAX on that accelerator."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import jax
+import jax.experimental
+import jax.numpy as jnp
+import numpy as np
+
+from xla_bridge import _core
+from xla_bridge._adapter import Source, relabel
+from xla_bridge._errors import DeviceError
+from xla_bridge.frameworks import numpy as numpy_framework
+from xla_bridge.frameworks.jax import devices, private
+
+# A view may start this far before the tensor: pages are aligned to more, so the bytes are mapped.
+_ALIGNMENT = 64
+
+_x64_home: Any = jax if hasattr(jax, "enable_x64") else jax.experimental
+
+
+def _gather(flat: Any, first: int, shape: tuple[int, ...], strides: tuple[int, ...]) -> Any:
+    index_type = np.int32 if flat.size < 2**31 else np.int64
+    index = jnp.full(shape, first, index_type)
+    for axis, stride in enumerate(strides):
+        index += jax.lax.broadcasted_iota(index_type, shape, axis) * stride
+    return flat.at[index].get(mode="promise_in_bounds")
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2, 3, 4))
+def _copy(
+    flat: Any, first: int, shape: tuple[int, ...], strides: tuple[int, ...], dtype: str
+) -> Any:
+    return _gather(flat, first, shape, strides).astype(dtype)
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2, 3, 4))
+def _changes(
+    flat: Any, first: int, shape: tuple[int, ...], strides: tuple[int, ...], dtype: str
+) -> Any:
+    wide = _gather(flat, first, shape, strides)
+    if jnp.issubdtype(wide.dtype, jnp.integer):
+        limits = jnp.iinfo(dtype)
+        return jnp.any((wide < limits.min) | (wide > limits.max))
+    # Compared as it is, since XLA may elide a cast whose result is only inspected.
+    size = jnp.abs(jnp.stack([wide.real, wide.imag]))
+    return jnp.any((size >= 2.0**128 - 2.0**103) & (size < jnp.inf))
+
+
+def _memory(info: _core.TensorInfo) -> tuple[int, int]:
+    platform = _core.platform_of(info.device[0])
+    memory = (platform.device_type, info.device[1]) if platform else info.device
+    if memory not in devices.by_hardware() or not devices.imports(memory):
+        raise DeviceError(
+            f"it must be copied, and JAX cannot read memory on {_core.device_name(info.device)}. "
+            "Copy it with its own framework first"
+        )
+    return memory
+
+
+def _run(kernel: Any, tensor: _core.Tensor, read_as: str, dtype: str) -> Any:
+    """Runs `kernel` on an aligned, flat view of all the bytes that `tensor` spans."""
+    info = tensor.info
+    memory = _memory(info)
+    begin, end = info.extent
+    if begin % info.itemsize:
+        span = _core.TensorInfo(begin, memory, "uint8", [end - begin])
+        moved = _run(_copy, tensor.view(span), "uint8", "uint8")
+        first = moved.unsafe_buffer_pointer() + info.address - begin
+        aligned = _core.TensorInfo(first, memory, info.dtype, info.shape, info.strides)
+        return _run(kernel, _core.Tensor(aligned, moved), read_as, dtype)
+    base = begin - begin % _ALIGNMENT
+    span = _core.TensorInfo(base, memory, read_as, [(end - base) // info.itemsize])
+    with private.eagerly(), _x64_home.enable_x64(True):
+        flat = devices.intake(memory).adopt(tensor.view(span))
+        first = (info.address - base) // info.itemsize
+        # `flat` must outlive the work: nothing else fences this loan.
+        return kernel(flat, first, info.shape, info.strides, dtype).block_until_ready()
+
+
+def _ready(source: Source) -> _core.Tensor:
+    return source.export(devices.stream(_memory(source.info)))
+
+
+def _compact(source: Source, dtype: str) -> Any:
+    info = source.info
+    if dtype != info.dtype or info.itemsize > 8:
+        return _run(_copy, _ready(source), info.dtype, dtype)
+    # As integers, so that no bit of any dtype is touched.
+    raw = f"uint{8 * info.itemsize}"
+    return _run(_copy, _ready(source), raw, raw)
+
+
+def compact(source: Source, dtype: str) -> _core.Tensor:
+    """Returns a finished row-major copy of `source` as `dtype`, on the same device."""
+    info = source.info
+    if info.nbytes == 0:
+        return _core.Tensor(_core.TensorInfo(0, info.device, dtype, info.shape), None)
+    array = _compact(source, dtype)
+    copy = _core.TensorInfo(array.unsafe_buffer_pointer(), _memory(info), dtype, info.shape)
+    return _core.Tensor(copy, array)
+
+
+def download(source: Source) -> _core.Tensor:
+    """Returns a copy of `source` on the host."""
+    info = source.info
+    if info.nbytes == 0:
+        return _core.allocate(info.dtype, info.shape)
+    host = numpy_framework.as_tensor(jax.device_get(_compact(source, info.dtype)))
+    return relabel(host, dtype=info.dtype)
+
+
+def overflows(source: Source, dtype: str) -> bool:
+    """Whether narrowing `source` to `dtype` would change a value."""
+    info = source.info
+    return info.nbytes > 0 and bool(_run(_changes, _ready(source), info.dtype, dtype))
