@@ -49,10 +49,36 @@ _headers = repository_rule(
     local = True,
 )
 
+_FIND_CPU_PLUGIN = """\
+import pathlib, xla_plugins.xla_cpu_pjrt as package
+print(pathlib.Path(package.__file__).with_name("xla_cpu_pjrt.so"))
+"""
+
+_CPU_PLUGIN_BUILD = """\
+filegroup(
+    name = "plugin",
+    srcs = glob(["*.so"], allow_empty = True),
+    visibility = ["//visibility:public"],
+)
+"""
+
+def _cpu_plugin_impl(ctx):
+    if ctx.os.arch in ("amd64", "x86_64"):
+        python = ctx.getenv("XLA_BRIDGE_PYTHON") or "python3"
+        result = ctx.execute([python, "-c", _FIND_CPU_PLUGIN])
+        if result.return_code:
+            fail("%s has no CPU PJRT plugin. Install xla-cpu-pjrt, or run ./dev bazel." % python)
+        ctx.symlink(result.stdout.strip(), "xla_cpu_pjrt.so")
+    ctx.file("BUILD.bazel", _CPU_PLUGIN_BUILD)
+
+# The real CPU plugin, which only tests fetch. It is empty where the package is not built.
+_cpu_plugin = repository_rule(implementation = _cpu_plugin_impl, local = True)
+
 # buildifier: disable=unnamed-macro
 def xla_bridge_repositories():
     """Declares what the components need. A project that links them calls this in its WORKSPACE."""
     _compiler(name = "xla_bridge_compiler")
+    _cpu_plugin(name = "xla_bridge_cpu_plugin")
     for settings in COMPONENTS.values():
         for package in settings.get("headers", []):
             if not native.existing_rule("xla_bridge_" + package):

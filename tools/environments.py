@@ -30,7 +30,7 @@ class Environment:
 
 
 ENVIRONMENTS = {
-    "build": Environment(pip=(*_BUILD, "build", "py-rattler>=0.30,<0.31")),
+    "build": Environment(pip=(*_BUILD, "build", "py-rattler>=0.30,<0.31", _PJRT_PLUGIN)),
     "bazel": Environment(conda=(f"bazel=={bazel.VERSION}", "buildifier")),
     "main": Environment(
         pip=(*_TESTS, "torch==2.13.0", "scikit-learn", "optax", "flax", "safetensors"),

@@ -1,0 +1,249 @@
+// A C++ program with no Python in it, on XLA's real CPU plugin.
+
+#include <algorithm>
+#include <array>
+#include <chrono>
+#include <cstdio>
+#include <memory>
+#include <thread>
+#include <vector>
+
+#include "plugin/copy/allocation.h"
+#include "plugin/copy/copy.h"
+#include "plugin/dlpack/ledger.h"
+#include "plugin/pjrt/executable.h"
+#include "plugin/pjrt/hand_off.h"
+#include "tests/plugin/check.h"
+
+namespace xla_bridge::pjrt {
+namespace {
+
+using ClientPtr = std::shared_ptr<Client>;
+using Floats = std::vector<float>;
+
+constexpr Request kShare{/*copy=*/false};
+constexpr Request kCopy{/*copy=*/true};
+constexpr Request kMove{/*copy=*/false, /*donate=*/true};
+
+constexpr char kDouble[] = R"(
+  func.func @main(%x: tensor<2x3xf32> {tf.aliasing_output = 0 : i32})
+      -> tensor<2x3xf32> {
+    %y = stablehlo.add %x, %x : tensor<2x3xf32>
+    return %y : tensor<2x3xf32>
+  })";
+
+const Floats kRamp = {0, 1, 2, 3, 4, 5};
+const Floats kDoubled = {0, 2, 4, 6, 8, 10};
+
+Tensor Ramp() {
+  Tensor tensor = Allocate(DType::FromName("float32"), {2, 3});
+  std::copy(kRamp.begin(), kRamp.end(),
+            reinterpret_cast<float*>(tensor.info().data));
+  return tensor;
+}
+
+Floats Values(const Tensor& tensor) {
+  const TensorInfo& info = tensor.info();
+  Floats values(info.size());
+  CopyInto(info, MakeInfo(values.data(), kHost, info.dtype, info.shape));
+  return values;
+}
+
+Floats Values(Buffer& buffer) { return Values(ToDLPack(buffer).tensor); }
+
+// A plugin lets go of memory on its own threads.
+template <typename Object>
+bool Expires(const std::weak_ptr<Object>& watch) {
+  for (int i = 0; i < 10000 && !watch.expired(); ++i) {
+    std::this_thread::sleep_for(std::chrono::milliseconds(1));
+  }
+  return watch.expired();
+}
+
+void LoanSharesBothWaysAndEndsWithItsLastView(const ClientPtr& client) {
+  std::weak_ptr<void> memory;
+  DLManagedTensorVersioned* capsule = nullptr;
+  {
+    const Tensor tensor = Ramp();
+    memory = tensor.owner();
+    Buffer buffer = FromDLPack(client, tensor, kShare, &client->devices()[1]);
+    CHECK(buffer.device().hardware_id == 1);
+    capsule = ToDLPack(buffer, kShare).Release();
+    CHECK(capsule->dl_tensor.data == tensor.info().data);
+    CHECK(capsule->dl_tensor.device == kHost);
+    CHECK(capsule->flags == DLPACK_FLAG_BITMASK_READ_ONLY);
+    CHECK(GetStats().live_loans == 2);
+  }
+  CHECK(!memory.expired());
+  CHECK(Values(Tensor::Adopt(capsule)) == kRamp);
+  CHECK(Expires(memory) && GetStats().live_loans == 0);
+}
+
+void StridedTensorIsCopiedOrRefused(const ClientPtr& client) {
+  const Tensor matrix = Ramp();
+  const Tensor columns(matrix.info().Window({0, 1}, {2, 2}), matrix.owner());
+  CHECK(KindThrown([&] { FromDLPack(client, columns, kShare); }) ==
+        ErrorKind::kCopyRequired);
+  CHECK(KindThrown([&] {
+          Buffer::Adopt(client, client->devices()[0], columns, Tenure::kLoan);
+        }) == ErrorKind::kCopyRequired);
+  Buffer buffer = FromDLPack(client, columns);
+  CHECK(Values(buffer) == (Floats{1, 2, 4, 5}));
+}
+
+void CopiesAreIndependent(const ClientPtr& client) {
+  const Tensor tensor = Ramp();
+  Buffer buffer = FromDLPack(client, tensor, kCopy);
+  std::fill_n(tensor.info().data, tensor.info().nbytes(), std::byte{0});
+  const Exported copy = ToDLPack(buffer, kCopy);
+  CHECK(copy.is_copy && copy.tensor.info().access == Access::kWritable);
+  CHECK(copy.tensor.info().data != buffer.Describe().data);
+  CHECK(Values(copy.tensor) == kRamp);
+
+  Buffer other = buffer.CopyTo(client->devices()[1], "pinned_host");
+  buffer.Delete();
+  CHECK(other.device().id == 1 && other.memory()->kind == "pinned_host");
+  CHECK(Values(other) == kRamp);
+}
+
+void MovedMemoryIsUpdatedInPlace(const ClientPtr& client,
+                                 const Executable& twice) {
+  const Tensor tensor = Ramp();
+  Buffer buffer = FromDLPack(client, tensor, kMove);
+  std::vector<Buffer> results = twice.Run({&buffer});
+  CHECK(buffer.IsDeleted());
+  const Exported back = ToDLPack(results[0], kMove);
+  CHECK(results[0].IsDeleted());
+  CHECK(back.tensor.info().data == tensor.info().data);
+  CHECK(back.tensor.info().access == Access::kWritable);
+  CHECK(Values(tensor) == kDoubled);
+}
+
+// Were each owner to wrap the last, dropping them would overflow the stack.
+void RoundTripsKeepNoChainOfOwners(const ClientPtr& client) {
+  Tensor tensor = Ramp();
+  for (int i = 0; i < 20; ++i) {
+    const std::weak_ptr<void> before = tensor.owner();
+    Buffer buffer = FromDLPack(client, tensor, kMove);
+    tensor = ToDLPack(buffer, kMove).tensor;
+    CHECK(i == 0 || Expires(before));
+  }
+  CHECK(Values(tensor) == kRamp);
+}
+
+void LoansAreNeverWritten(const ClientPtr& client, const Executable& twice) {
+  const Tensor tensor = Ramp();
+  Buffer view = FromDLPack(client, tensor);
+  CHECK(KindThrown([&] { ToDLPack(view, kMove); }) == ErrorKind::kCopyRequired);
+  CHECK(KindThrown([&] { FromDLPack(client, tensor, kMove); }) ==
+        ErrorKind::kCopyRequired);
+  CHECK(Values(twice.Run({&view})[0]) == kDoubled);
+  CHECK(Values(tensor) == kRamp);
+
+  Buffer own = FromDLPack(client, tensor, kCopy);
+  bool refused = false;
+  try {
+    const Exported loan = ToDLPack(own);
+    twice.Run({&own});
+  } catch (const OnLoanError&) {
+    refused = true;
+  }
+  CHECK(refused && Values(twice.Run({&own})[0]) == kDoubled);
+}
+
+// As other code would make one, through the C API alone.
+PJRT_Buffer* MakeRawBuffer(const Client& client) {
+  const std::array<int64_t, 2> dims{2, 3};
+  c_api::Client_BufferFromHostBuffer args{
+      {}, client.raw(), kRamp.data(), /*F32*/ 11, dims.data(), dims.size()};
+  args.device = client.devices()[1].raw;
+  args = client.plugin().Call(args);
+  Event(client.plugin(), args.done_with_host_buffer).Await();
+  return args.buffer;
+}
+
+void OtherCodesBufferIsLentButNeverTaken(const ClientPtr& owner) {
+  const ClientPtr client =
+      Client::Wrap(Plugin(owner->plugin().api()), owner->raw(), owner);
+  PJRT_Buffer* raw = MakeRawBuffer(*owner);
+  auto keeper = std::make_shared<int>();
+  const std::weak_ptr<int> needed = keeper;
+  {
+    Buffer wrapped = Buffer::Wrap(client, raw, std::move(keeper));
+    CHECK(wrapped.device().id == 1 && wrapped.shape() == (Dims{2, 3}));
+    CHECK(wrapped.Use().get() == raw);
+    CHECK(KindThrown([&] { ToDLPack(wrapped, kMove); }) ==
+          ErrorKind::kCopyRequired);
+    const Exported loan = ToDLPack(wrapped, kShare);
+    wrapped.Delete();
+    CHECK(!needed.expired() && Values(loan.tensor) == kRamp);
+  }
+  CHECK(Expires(needed));
+
+  Buffer donated = Buffer::Wrap(client, raw, nullptr);
+  CHECK(Values(Executable(client, kDouble).Run({&donated})[0]) == kDoubled);
+  Buffer owned = Buffer::Own(client, raw);
+  CHECK(Values(owned) == kRamp && owned.IsExclusive());
+}
+
+void BadArgumentsAreErrors(const ClientPtr& client, const Executable& twice) {
+  const Tensor ramp = Ramp();
+  const Tensor tall(
+      MakeInfo(ramp.info().data, kHost, ramp.info().dtype, {3, 2}),
+      ramp.owner());
+  Buffer buffer = FromDLPack(client, tall);
+  CHECK(KindThrown([&] { twice.Run({&buffer}); }) == ErrorKind::kInvalidTensor);
+  CHECK(KindThrown([&] {
+          ToDLPack(buffer, {}, {&AnyConsumer(), DLDevice{kDLCUDA, 0}});
+        }) == ErrorKind::kDevice);
+  buffer.Delete();
+  CHECK(KindThrown([&] { ToDLPack(buffer); }) == ErrorKind::kInvalidTensor);
+
+  TensorInfo elsewhere = ramp.info();
+  elsewhere.device = {kDLCUDA, 0};
+  CHECK(KindThrown([&] { FromDLPack(client, Tensor(elsewhere, nullptr)); }) ==
+        ErrorKind::kDevice);
+}
+
+void CapsuleKeepsItsClientAlive(Plugin plugin) {
+  ClientPtr client = Client::Create(plugin);
+  const std::weak_ptr<Client> watch = client;
+  {
+    Buffer buffer = FromDLPack(client, Ramp(), kCopy);
+    const Exported loan = ToDLPack(buffer);
+    buffer = FromDLPack(Client::Create(plugin), Ramp());
+    client.reset();
+    CHECK(!watch.expired() && Values(loan.tensor) == kRamp);
+  }
+  CHECK(Expires(watch));
+}
+
+void RunAll(const char* path) {
+  const Plugin plugin = Plugin::Load(path);
+  const ClientPtr client =
+      Client::Create(plugin, {{"cpu_device_count", int64_t{2}}});
+  CHECK(client->platform_name() == "cpu" && client->devices().size() == 2);
+  const Executable twice(client, kDouble);
+
+  LoanSharesBothWaysAndEndsWithItsLastView(client);
+  StridedTensorIsCopiedOrRefused(client);
+  CopiesAreIndependent(client);
+  MovedMemoryIsUpdatedInPlace(client, twice);
+  RoundTripsKeepNoChainOfOwners(client);
+  LoansAreNeverWritten(client, twice);
+  OtherCodesBufferIsLentButNeverTaken(client);
+  BadArgumentsAreErrors(client, twice);
+  CapsuleKeepsItsClientAlive(plugin);
+}
+
+}  // namespace
+}  // namespace xla_bridge::pjrt
+
+int main() {
+#ifdef __x86_64__
+  // Where Bazel puts it, beside the directory that a test runs in.
+  xla_bridge::pjrt::RunAll("../xla_bridge_cpu_plugin/xla_cpu_pjrt.so");
+#else
+  std::puts("Skipped: the CPU PJRT plugin is built only for x86-64.");
+#endif
+}

@@ -1,0 +1,109 @@
+// What the library reads from a plugin: layouts as text, programs as protos.
+
+#include <string>
+
+#include "plugin/pjrt/layout.h"
+#include "plugin/pjrt/signature.h"
+#include "tests/plugin/check.h"
+
+namespace xla_bridge::pjrt {
+namespace {
+
+void OnlyPlainLayoutsAreStrided() {
+  for (const char* text : {"{0,1}", "{0,1:S(5)}"}) {
+    const std::optional<Layout> layout = ParseLayout(text, 2);
+    CHECK(layout && layout->is_strided &&
+          layout->minor_to_major == (Dims{0, 1}));
+  }
+  for (const char* text : {"{1,0:T(8,128)}", "{1,0:T(8,128)(2,1)S(1)}",
+                           "{1,0:E(4)}", "{1,0:S(1)SC(0:8)}"}) {
+    const std::optional<Layout> layout = ParseLayout(text, 2);
+    CHECK(layout && !layout->is_strided &&
+          layout->minor_to_major == (Dims{1, 0}));
+  }
+  CHECK(ParseLayout("{}", 0)->is_strided);
+  CHECK(!ParseLayout("{:T(256)}", 0)->is_strided);
+}
+
+void MalformedLayoutsAreUnknown() {
+  for (const char* text : {"", "{", "{}", "1,0", "{1}", "{1,1}", "{2,0}",
+                           "{-1,0}", "{1,0,}", "{1;0}", "{1,0,2}"}) {
+    CHECK(!ParseLayout(text, 2));
+  }
+}
+
+void StridesFollowTheOrder() {
+  CHECK(DenseStrides({2, 3, 4}, {2, 1, 0}) == (Dims{12, 4, 1}));
+  CHECK(DenseStrides({2, 3, 4}, {1, 2, 0}) == (Dims{12, 1, 3}));
+  CHECK(IsSameOrder({1, 3}, {0, 1}, {1, 0}));
+  CHECK(IsSameOrder({0, 3}, {0, 1}, {1, 0}));
+  CHECK(!IsSameOrder({2, 3}, {0, 1}, {1, 0}));
+}
+
+// Both are for numbers and lengths below 128, which take one byte.
+std::string Integer(int field, int value) {
+  return {static_cast<char>(field << 3), static_cast<char>(value)};
+}
+
+std::string Bytes(int field, const std::string& bytes) {
+  return std::string{static_cast<char>(field << 3 | 2),
+                     static_cast<char>(bytes.size())} +
+         bytes;
+}
+
+// (int32[], float32[2,3]{0,1}) -> (int32[], float32[2,3]{0,1}), with the second
+// result in the memory of `donated`.
+std::string Module(int donated) {
+  const std::string scalar = Integer(2, 4);
+  const std::string matrix = Integer(2, 11) + Bytes(3, {2, 3}) +
+                             Bytes(5, Integer(1, 0) + Integer(1, 1));
+  const std::string results =
+      Integer(2, 13) + Bytes(4, scalar) + Bytes(4, matrix);
+  return Bytes(1, "name") +
+         Bytes(4, Bytes(1, scalar) + Bytes(1, matrix) + Bytes(2, results)) +
+         Bytes(8, Bytes(1, Bytes(1, {1}) + Integer(2, donated)));
+}
+
+bool IsUnreadable(const std::string& program, const char* format) {
+  try {
+    ParseSignature(program, format);
+  } catch (const PluginError&) {
+    return true;
+  }
+  return false;
+}
+
+void SignatureHasTypesAndDonations() {
+  for (const Signature& signature :
+       {ParseSignature(Module(1), "hlo"),
+        ParseSignature(Bytes(1, Module(1)), "hlo_with_config")}) {
+    CHECK(signature.parameters.size() == 2 && signature.results.size() == 2);
+    CHECK(signature.parameters[0].type.dtype == DType::FromName("int32"));
+    CHECK(!signature.parameters[0].donated_to);
+    CHECK(signature.parameters[1].donated_to == 1U);
+    CHECK(signature.results[1].shape == (Dims{2, 3}));
+    CHECK(signature.results[1].minor_to_major == (Dims{0, 1}));
+  }
+}
+
+void MalformedProgramsAreErrors() {
+  CHECK(IsUnreadable(Module(1), "mlir"));
+  CHECK(IsUnreadable(Module(2), "hlo"));
+  CHECK(IsUnreadable(std::string(11, '\xff'), "hlo"));
+  const std::string whole = Bytes(1, Module(1));
+  for (size_t size = 0; size < whole.size(); ++size) {
+    CHECK(IsUnreadable(whole.substr(0, size), "hlo_with_config"));
+  }
+}
+
+}  // namespace
+}  // namespace xla_bridge::pjrt
+
+int main() {
+  namespace pjrt = xla_bridge::pjrt;
+  pjrt::OnlyPlainLayoutsAreStrided();
+  pjrt::MalformedLayoutsAreUnknown();
+  pjrt::StridesFollowTheOrder();
+  pjrt::SignatureHasTypesAndDonations();
+  pjrt::MalformedProgramsAreErrors();
+}

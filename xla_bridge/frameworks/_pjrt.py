@@ -1,0 +1,143 @@
+"""A PJRT client as the target of a hand-off, and its buffers as sources."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from xla_bridge import _core
+from xla_bridge._adapter import Adapter, Device, Source, StreamFor, Tenure
+
+
+class BufferBase:
+    """What the adapters need of `xla_bridge.pjrt.Buffer`."""
+
+    __slots__ = ("__weakref__", "_adapter", "_native")
+    _adapter: ClientAdapter
+    _native: _core.PjrtBuffer
+
+
+class DeviceBase:
+    """What the adapters need of `xla_bridge.pjrt.Device`."""
+
+    __slots__ = ("_location",)
+    _location: Device
+
+
+class _BufferSource(Source):
+    def __init__(self, buffer: BufferBase) -> None:
+        self._client = buffer._adapter
+        self._native = buffer._native
+        self._staging: _core.PjrtStaging | None = None
+        self.is_claimed = False
+        super().__init__(self._client, buffer, self._native.describe())
+        if not self._native.can_lend():
+            self.facts = _core.NO_EXPORT
+
+    def export(self, stream: int | None) -> _core.Tensor:
+        return self._native.lend_for_good() if self.is_claimed else self._native.lend(stream)
+
+    def prefetch(self) -> None:
+        if self._staging is None and (self.facts or not _core.host_can_read(self.info.device)):
+            self._staging = self._native.stage()
+
+    def read(self) -> _core.Tensor:
+        self.prefetch()
+        return self._native.lend(None) if self._staging is None else self._staging.wait()
+
+    def compact(self, dtype: str) -> Source:
+        info = self.info
+        if info.is_row_major and dtype == info.dtype:
+            copy = self._client.duplicate(self.value, info.device)
+        else:
+            # PJRT has no call that reorders or casts on the device.
+            copy = self._client.snapshot(self.read(), dtype, info.device)
+        source = _BufferSource(copy)
+        source.is_claimed = True
+        return source
+
+    def alias(self) -> Any:
+        return self._client.wrap(self._native.take()) if self.is_claimed else self.value
+
+    def is_aliased(self, ledger: _core.LedgerSnapshot) -> bool:
+        return not self._native.is_exclusive()
+
+    def retire(self) -> None:
+        self._native.delete()
+
+
+class ClientAdapter(Adapter):
+    """One client. Its buffers refer to it and it to none of them, so there is no cycle."""
+
+    name = "pjrt"
+    access = "immutable"
+    keeps_cpu_ids = True
+
+    def __init__(
+        self,
+        native: _core.PjrtClient,
+        buffer_type: type[BufferBase],
+        make_device: Callable[[_core.PjrtDevice], DeviceBase],
+    ) -> None:
+        self.native = native
+        self.capabilities = native.capabilities()
+        self.listed_devices = tuple(map(make_device, native.devices()))
+        self._devices = {device._location: device for device in self.listed_devices}
+        self._buffer_type = buffer_type
+
+    def wrap(self, native: _core.PjrtBuffer) -> Any:
+        buffer = object.__new__(self._buffer_type)
+        buffer._adapter, buffer._native = self, native
+        return buffer
+
+    def claim(self, sources: Sequence[Source]) -> None:
+        for source in sources:
+            assert isinstance(source, _BufferSource)
+            source.is_claimed = True
+
+    def devices(self) -> Mapping[Device, Any]:
+        return self._devices
+
+    def place(self, source: Device, wanted: Device | None) -> Device:
+        return self.native.place(source) if wanted is None else super().place(source, wanted)
+
+    def stream(self, device: Device) -> int | None:
+        # A producer names its own memory, which may be managed, or not this client's at all.
+        usable = next((ours for ours in self._devices if _core.can_address(ours, device)), None)
+        return None if usable is None else self.native.stream(usable)
+
+    def fence(self, device: Device) -> None:
+        """Has nothing to wait for: each piece of queued work holds the memory that it reads."""
+
+    def imports(self, device: Device) -> bool:
+        return self.native.imports(device)
+
+    def adopt(self, tensor: _core.Tensor, tenure: Tenure) -> Any:
+        return self.wrap(self.native.adopt(tensor, tenure))
+
+    def snapshot(self, host: _core.Tensor, dtype: str, device: Device) -> Any:
+        return self.wrap(self.native.upload(host, dtype, device))
+
+    def duplicate(self, value: Any, device: Device) -> Any:
+        copy = value._native.copy_to(device, "")
+        copy.wait()
+        return self.wrap(copy)
+
+
+class _AnyClient(Adapter):
+    """Recognizes the buffers and devices of every client."""
+
+    name = ClientAdapter.name
+    access = ClientAdapter.access
+
+    def owns(self, cls: type) -> bool:
+        return issubclass(cls, BufferBase)
+
+    def describe(self, value: Any, stream_for: StreamFor) -> Source:
+        return _BufferSource(value)
+
+    def identify(self, device: Any) -> Device | None:
+        return device._location if isinstance(device, DeviceBase) else None
+
+
+ADAPTER = _AnyClient()
