@@ -49,27 +49,20 @@ _headers = repository_rule(
     local = True,
 )
 
-_FIND_CPU_PLUGIN = """\
-import pathlib, xla_plugins.xla_cpu_pjrt as package
-print(pathlib.Path(package.__file__).with_name("xla_cpu_pjrt.so"))
-"""
-
-_CPU_PLUGIN_BUILD = """\
-filegroup(
-    name = "plugin",
-    srcs = glob(["*.so"], allow_empty = True),
-    visibility = ["//visibility:public"],
-)
-"""
-
 def _cpu_plugin_impl(ctx):
-    if ctx.os.arch in ("amd64", "x86_64"):
-        python = ctx.getenv("XLA_BRIDGE_PYTHON") or "python3"
-        result = ctx.execute([python, "-c", _FIND_CPU_PLUGIN])
-        if result.return_code:
-            fail("%s has no CPU PJRT plugin. Install xla-cpu-pjrt, or run ./dev bazel." % python)
-        ctx.symlink(result.stdout.strip(), "xla_cpu_pjrt.so")
-    ctx.file("BUILD.bazel", _CPU_PLUGIN_BUILD)
+    is_built = ctx.os.arch in ("amd64", "x86_64")
+    ctx.file("plugin.bzl", "HAS_CPU_PLUGIN = %r\n" % is_built)
+    if not is_built:
+        ctx.file("BUILD.bazel")
+        return
+    python = ctx.getenv("XLA_BRIDGE_PYTHON") or "python3"
+    result = ctx.execute([python, "-c", "import xla_plugins.xla_cpu_pjrt as p; print(*p.__path__)"])
+    if result.return_code:
+        fail("%s has no CPU PJRT plugin. Install xla-cpu-pjrt, or run ./dev bazel." % python)
+    for name in ["include", "xla_cpu_pjrt.so"]:
+        ctx.symlink(result.stdout.strip() + "/" + name, name)
+    headers = _HEADERS_BUILD.format(rules = Label(":rules.bzl"))
+    ctx.file("BUILD.bazel", headers + 'exports_files(["xla_cpu_pjrt.so"])\n')
 
 # The real CPU plugin, which only tests fetch. It is empty where the package is not built.
 _cpu_plugin = repository_rule(implementation = _cpu_plugin_impl, local = True)

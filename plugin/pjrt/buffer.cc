@@ -16,10 +16,6 @@
 namespace xla_bridge::pjrt {
 namespace {
 
-[[noreturn]] void ThrowDeleted() {
-  Throw(ErrorKind::kInvalidTensor, "the buffer has been deleted or donated");
-}
-
 bool IsDefault(const Memory* memory, const Device& device) {
   return memory == nullptr || memory == &device.memories.front();
 }
@@ -176,10 +172,8 @@ TensorInfo Buffer::Describe() const {
   const Event ready = handle->Ready();
   if (HostCanRead(info.device) || ready.IsReady()) ready.Await();
   if (info.size() == 0) return info;
-  void* data =
-      handle->plugin()
-          .Call(c_api::Buffer_OpaqueDeviceMemoryDataPointer{{}, handle->raw()})
-          .device_memory_ptr;
+  const c_api::Buffer_OpaqueDeviceMemoryDataPointer args{{}, handle->raw()};
+  void* data = handle->Call(args).device_memory_ptr;
   return MakeInfo(data, info.device, dtype_, shape_,
                   DenseStrides(shape_, layout->minor_to_major), access);
 }
@@ -193,7 +187,6 @@ Tensor Buffer::Lend(std::optional<int64_t> stream) const {
   }
   CheckStream(Location(), stream);
   Owner loan = handle->BeginLoan();
-  if (!loan) ThrowDeleted();
   TensorInfo info = Describe();
   CheckHasData(info);
   if (!HostCanRead(info.device) && stream != -1) {
@@ -246,7 +239,7 @@ Staging Buffer::Stage() const {
       &host_layout,
       host.info().data,
       static_cast<size_t>(host.info().nbytes())};
-  Event arrived(handle->plugin(), handle->plugin().Call(args).event);
+  Event arrived(handle->plugin(), handle->Call(args).event);
   arrived.HoldOrAwait(needed);
   return Staging(std::move(host), std::move(arrived));
 }
@@ -255,16 +248,16 @@ Buffer Buffer::CopyTo(const Device& device,
                       std::string_view memory_kind) const {
   const Device& to = client_->DeviceOf(device.raw);
   const std::shared_ptr<Handle> handle = Pin();
-  const Plugin& plugin = handle->plugin();
   const Owner read = handle->BeginRead();
-  PJRT_Buffer* raw =
-      memory_kind.empty()
-          ? plugin.Call(c_api::Buffer_CopyToDevice{{}, handle->raw(), to.raw})
-                .dst_buffer
-          : plugin
-                .Call(c_api::Buffer_CopyToMemory{
-                    {}, handle->raw(), FindMemory(to, memory_kind).raw})
-                .dst_buffer;
+  PJRT_Buffer* raw = nullptr;
+  if (memory_kind.empty()) {
+    const c_api::Buffer_CopyToDevice args{{}, handle->raw(), to.raw};
+    raw = handle->Call(args).dst_buffer;
+  } else {
+    const c_api::Buffer_CopyToMemory args{
+        {}, handle->raw(), FindMemory(to, memory_kind).raw};
+    raw = handle->Call(args).dst_buffer;
+  }
   Buffer copy(client_, to, dtype_, shape_, Handle::Own(client_, raw));
   copy.handle_->Ready().HoldOrAwait(read);
   return copy;

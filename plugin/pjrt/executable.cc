@@ -150,7 +150,7 @@ std::shared_ptr<Handle> Executable::CheckArgument(size_t index,
     Throw(ErrorKind::kInvalidTensor, "Argument ", index,
           " has the minor-to-major order ", ToString(layout->minor_to_major),
           ", and the program takes ", ToString(wanted.minor_to_major),
-          ". A hand-off to the client makes it row-major.");
+          ". A copy through a hand-off has the default order.");
   }
   if (memory != nullptr && !HostCanRead(device.location) &&
       wanted.in_host_memory == (memory == &buffer.device().memories.front())) {

@@ -1,6 +1,12 @@
 #include "plugin/pjrt/handle.h"
 
+#include "plugin/dlpack/error.h"
+
 namespace xla_bridge::pjrt {
+
+void ThrowDeleted() {
+  Throw(ErrorKind::kInvalidTensor, "the buffer has been deleted or donated");
+}
 
 void Backing::AddReaders(int count) {
   const std::lock_guard lock(mutex_);
@@ -36,8 +42,7 @@ const Placement& Handle::Locate(const Device& device, size_t rank) {
 }
 
 Event Handle::Ready() const {
-  return Event(plugin(),
-               plugin().Call(c_api::Buffer_ReadyEvent{{}, raw_}).event);
+  return Event(plugin(), Call(c_api::Buffer_ReadyEvent{{}, raw_}).event);
 }
 
 Owner Handle::BeginRead() const {
@@ -67,8 +72,9 @@ Owner Handle::BeginLoan() {
     std::shared_ptr<Handle> handle;
   };
   auto loan = std::make_shared<Loan>();
+  const std::shared_lock open(gate_);
+  if (donated_) ThrowDeleted();
   const std::lock_guard lock(mutex_);
-  if (donated_) return nullptr;
   plugin().Call(c_api::Buffer_IncreaseExternalReferenceCount{{}, raw_});
   ++loans_;
   loan->handle = shared_from_this();
@@ -81,14 +87,14 @@ bool Handle::IsOnLoan() {
 }
 
 Handle::Donation Handle::BeginDonation() {
-  const std::lock_guard lock(mutex_);
-  if (loans_ > 0) return Donation::kOnLoan;
+  const std::lock_guard closed(gate_);
+  if (IsOnLoan()) return Donation::kOnLoan;
   return std::exchange(donated_, true) ? Donation::kAlreadyDonated
                                        : Donation::kBegun;
 }
 
 void Handle::CancelDonation() {
-  const std::lock_guard lock(mutex_);
+  const std::lock_guard closed(gate_);
   donated_ = false;
 }
 

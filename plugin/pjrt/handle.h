@@ -7,6 +7,7 @@
 #include <memory>
 #include <mutex>
 #include <optional>
+#include <shared_mutex>
 #include <utility>
 
 #include "plugin/dlpack/tensor.h"
@@ -15,6 +16,8 @@
 #include "plugin/pjrt/layout.h"
 
 namespace xla_bridge::pjrt {
+
+[[noreturn]] void ThrowDeleted();
 
 // The memory behind a buffer. A donation passes it on to the result.
 class Backing {
@@ -74,6 +77,16 @@ class Handle : public std::enable_shared_from_this<Handle> {
   PJRT_Buffer* raw() const { return raw_; }
 
   const Placement& Locate(const Device& device, size_t rank);
+
+  // Makes a call that needs the buffer's contents. A donation on another thread
+  // either waits for the call, or makes it throw as for a deleted buffer.
+  template <typename Args>
+  Args Call(Args args) const {
+    const std::shared_lock lock(gate_);
+    if (donated_) ThrowDeleted();
+    return plugin().Call(args);
+  }
+
   Event Ready() const;
 
   // Held by work that reads the buffer, from before it is queued until it ends.
@@ -81,11 +94,12 @@ class Handle : public std::enable_shared_from_this<Handle> {
   // kernels still queued; this keeps the memory, and is the fence of a loan.
   Owner BeginRead() const;
 
-  // Holds an external reference. Null if the buffer is being donated.
+  // Holds an external reference.
   Owner BeginLoan();
   bool IsOnLoan();
 
-  // Rules out loans until CancelDonation. Anything but kBegun changes nothing.
+  // Rules out calls and loans until CancelDonation. Anything but kBegun changes
+  // nothing.
   enum class Donation : uint8_t { kBegun, kOnLoan, kAlreadyDonated };
   Donation BeginDonation();
   void CancelDonation();
@@ -97,10 +111,12 @@ class Handle : public std::enable_shared_from_this<Handle> {
   PJRT_Buffer* const raw_;
   const Owner keeper_;
 
+  mutable std::shared_mutex gate_;  // Taken before `mutex_`.
+  bool donated_ = false;
+
   // Also guards the count of external references, which a plugin does not.
   std::mutex mutex_;
   int loans_ = 0;
-  bool donated_ = false;
   std::optional<Placement> placement_;
 };
 

@@ -2,63 +2,17 @@
 
 #include <algorithm>
 #include <array>
-#include <chrono>
-#include <cstdio>
 #include <memory>
-#include <thread>
 #include <vector>
 
-#include "plugin/copy/allocation.h"
-#include "plugin/copy/copy.h"
 #include "plugin/dlpack/ledger.h"
 #include "plugin/pjrt/executable.h"
 #include "plugin/pjrt/hand_off.h"
+#include "tests/pjrt/matrices.h"
 #include "tests/plugin/check.h"
 
 namespace xla_bridge::pjrt {
 namespace {
-
-using ClientPtr = std::shared_ptr<Client>;
-using Floats = std::vector<float>;
-
-constexpr Request kShare{/*copy=*/false};
-constexpr Request kCopy{/*copy=*/true};
-constexpr Request kMove{/*copy=*/false, /*donate=*/true};
-
-constexpr char kDouble[] = R"(
-  func.func @main(%x: tensor<2x3xf32> {tf.aliasing_output = 0 : i32})
-      -> tensor<2x3xf32> {
-    %y = stablehlo.add %x, %x : tensor<2x3xf32>
-    return %y : tensor<2x3xf32>
-  })";
-
-const Floats kRamp = {0, 1, 2, 3, 4, 5};
-const Floats kDoubled = {0, 2, 4, 6, 8, 10};
-
-Tensor Ramp() {
-  Tensor tensor = Allocate(DType::FromName("float32"), {2, 3});
-  std::copy(kRamp.begin(), kRamp.end(),
-            reinterpret_cast<float*>(tensor.info().data));
-  return tensor;
-}
-
-Floats Values(const Tensor& tensor) {
-  const TensorInfo& info = tensor.info();
-  Floats values(info.size());
-  CopyInto(info, MakeInfo(values.data(), kHost, info.dtype, info.shape));
-  return values;
-}
-
-Floats Values(Buffer& buffer) { return Values(ToDLPack(buffer).tensor); }
-
-// A plugin lets go of memory on its own threads.
-template <typename Object>
-bool Expires(const std::weak_ptr<Object>& watch) {
-  for (int i = 0; i < 10000 && !watch.expired(); ++i) {
-    std::this_thread::sleep_for(std::chrono::milliseconds(1));
-  }
-  return watch.expired();
-}
 
 void LoanSharesBothWaysAndEndsWithItsLastView(const ClientPtr& client) {
   std::weak_ptr<void> memory;
@@ -218,8 +172,8 @@ void CapsuleKeepsItsClientAlive(Plugin plugin) {
   CHECK(Expires(watch));
 }
 
-void RunAll(const char* path) {
-  const Plugin plugin = Plugin::Load(path);
+void RunAll() {
+  const Plugin plugin = Plugin::Load(kCpuPlugin);
   const ClientPtr client =
       Client::Create(plugin, {{"cpu_device_count", int64_t{2}}});
   CHECK(client->platform_name() == "cpu" && client->devices().size() == 2);
@@ -239,11 +193,4 @@ void RunAll(const char* path) {
 }  // namespace
 }  // namespace xla_bridge::pjrt
 
-int main() {
-#ifdef __x86_64__
-  // Where Bazel puts it, beside the directory that a test runs in.
-  xla_bridge::pjrt::RunAll("../xla_bridge_cpu_plugin/xla_cpu_pjrt.so");
-#else
-  std::puts("Skipped: the CPU PJRT plugin is built only for x86-64.");
-#endif
-}
+int main() { xla_bridge::pjrt::RunAll(); }

@@ -109,6 +109,12 @@ class ClientAdapter(Adapter):
     def fence(self, device: Device) -> None:
         """Has nothing to wait for: each piece of queued work holds the memory that it reads."""
 
+    def is_home_of(self, source: Source) -> bool:
+        # A hand-off lands in a device's default memory, which is where executables look.
+        if source.adapter is not self:
+            return False
+        return source.value.memory_kind in (None, *source.value.device.memory_kinds[:1])
+
     def imports(self, device: Device) -> bool:
         return self.native.imports(device)
 
