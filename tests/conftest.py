@@ -3,6 +3,7 @@ import os
 # Before JAX starts. Discovery of other platforms may reach for the network.
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "8")
+os.environ.setdefault("CPU_NUM_DEVICES", "4")  # torch_xla's.
 os.environ["PJRT_DEVICE"] = "CPU"
 
 import hypothesis

@@ -88,7 +88,8 @@ def _asan(tree: Path, pytest: Sequence[str]) -> None:
 def _oldest(tree: Path, pytest: Sequence[str]) -> None:
     """The oldest JAX, with torch_xla, on a wheel that the compiler built."""
     # torch_xla links libpython without saying where it is.
-    variables = {"LD_LIBRARY_PATH": environments.prefix("oldest") / "lib"}
+    variables: dict[str, Word] = {"LD_LIBRARY_PATH": environments.prefix("oldest") / "lib"}
+    variables["XLA_BRIDGE_REQUIRE"] = "torch_xla"
     _test_wheel("oldest", tree, pytest, build={"XLA_BRIDGE_BUILD": "compiler"}, variables=variables)
 
 

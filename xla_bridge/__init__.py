@@ -9,7 +9,7 @@ The names below are the public API. Every submodule but `pjrt` is private.
 """
 
 from xla_bridge import pjrt
-from xla_bridge._api import convert, to_jax, to_numpy, to_torch
+from xla_bridge._api import convert, to_jax, to_numpy, to_torch, to_torch_xla
 from xla_bridge._borrow import borrow
 from xla_bridge._devices import Platform, devices, map_device, register_platform
 from xla_bridge._errors import (
@@ -24,6 +24,7 @@ from xla_bridge._errors import (
 from xla_bridge._explain import explain
 from xla_bridge._ledger import donation_blockers, stats
 from xla_bridge._protocol import Tensor, export, from_dlpack, to_dlpack
+from xla_bridge._shards import from_shards, shards, to_dtensor
 
 __version__ = "0.1.0"
 
@@ -44,12 +45,16 @@ __all__ = [
     "explain",
     "export",
     "from_dlpack",
+    "from_shards",
     "map_device",
     "pjrt",
     "register_platform",
+    "shards",
     "stats",
     "to_dlpack",
+    "to_dtensor",
     "to_jax",
     "to_numpy",
     "to_torch",
+    "to_torch_xla",
 ]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import functools
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
@@ -12,6 +13,8 @@ from xla_bridge._errors import DeviceError
 
 # DLPack's (device type, hardware id).
 Device = tuple[int, int]
+# A block of a tensor: where it starts, and its shape.
+Box = tuple[tuple[int, ...], tuple[int, ...]]
 Access = Literal["writable", "immutable", "read-only"]
 Tenure = Literal["loan", "move", "copy"]
 # The stream on which the target will use memory on a device, if it has one.
@@ -50,6 +53,17 @@ class Source:
         self.value = value
         self.info = info
 
+    def parts(self) -> Sequence[Part]:
+        """Returns its shards, if it is spread over devices."""
+        return ()
+
+    def sharding(self) -> Any:
+        """Returns the `jax.sharding.Sharding` that lays it out as it is, if it needs one."""
+        return None
+
+    def check_gatherable(self) -> None:
+        """Raises if `read` would need shards that other processes hold."""
+
     def export(self, stream: int | None) -> _core.Tensor:
         """Returns its memory, ready for work on `stream`, or for any work if that is None."""
         raise NotImplementedError
@@ -60,6 +74,11 @@ class Source:
     def read(self) -> _core.Tensor:
         """Returns its values in host memory: its own if possible, else a staged copy."""
         return self.export(None)
+
+    @functools.cached_property
+    def host(self) -> _core.Tensor:
+        """What `read` returns, read once for all scans and windows."""
+        return self.read()
 
     def prefetch(self) -> None:
         """Starts the staging that `read` will wait for."""
@@ -97,12 +116,20 @@ class Source:
         """Leaves `value` unable to change the memory that it donated."""
 
 
+class Part(NamedTuple):
+    """A shard that is in this process, and the block of the whole that it holds."""
+
+    box: Box
+    source: Source
+
+
 class Piece(NamedTuple):
-    """A source, or the block of it that `window` gives as (starts, extents), for one device."""
+    """A source, or a `window` of it, for one device. `target` overrides the hand-off's own."""
 
     source: Source
     device: Device
-    window: tuple[Sequence[int], Sequence[int]] | None = None
+    window: Box | None = None
+    target: Adapter | None = None
 
 
 class Arrangement(NamedTuple):
@@ -207,7 +234,11 @@ class Adapter:
         lending.keeps_own = False
         return lending
 
-    def arrange(self, source: Source, device: Any) -> Arrangement | None:
+    def is_home_of(self, source: Source) -> bool:
+        """Whether `source` may stay as it is, with no loan."""
+        return self.keeps_own and source.adapter is self
+
+    def arrange(self, source: Source, device: Any, request: _core.Request) -> Arrangement | None:
         """Returns the pieces of a result that spans devices; None for one on one device."""
         return None
 
@@ -221,7 +252,7 @@ class Adapter:
 
     def scan(self, source: Source, facts: int) -> int:
         """Returns those of `facts` that the elements of `source` bear out."""
-        return _core.scan(source.read(), facts)
+        return _core.scan(source.host, facts)
 
     def intakes(self) -> list[_core.Intake]:
         """Returns how the native route adopts host tensors, for each CPU id."""
@@ -250,6 +281,32 @@ def host_copy(host: _core.Tensor, dtype: str) -> _core.Tensor:
 def relabel(tensor: _core.Tensor, **fields: Any) -> _core.Tensor:
     """Returns a view of `tensor` with another `device`, `dtype` or `access`."""
     return tensor.view(tensor.info.replace(**fields))
+
+
+def box_of(index: Sequence[slice], shape: Sequence[int]) -> Box:
+    ranges = [range(*cut.indices(extent)) for cut, extent in zip(index, shape, strict=True)]
+    return tuple(r.start for r in ranges), tuple(map(len, ranges))
+
+
+def index_of(box: Box) -> tuple[slice, ...]:
+    return tuple(slice(start, start + extent) for start, extent in zip(*box, strict=True))
+
+
+def piece_for(source: Source, box: Box, device: Device, target: Adapter | None = None) -> Piece:
+    """Returns `box` of `source`: from a shard that holds it, on `device` if any, else the whole."""
+    starts, extents = box
+    holders = [
+        part
+        for part in source.parts()
+        if all(0 <= s - t <= n - e for s, e, t, n in zip(*box, *part.box, strict=True))
+    ]
+    if holders:
+        part = next((p for p in holders if p.source.info.device == device), holders[0])
+        source = part.source
+        starts = tuple(s - t for s, t in zip(starts, part.box[0], strict=True))
+    return Piece(
+        source, device, None if extents == source.info.shape else (starts, extents), target
+    )
 
 
 def by_adapter(sources: Iterable[Source]) -> dict[Adapter, list[Source]]:

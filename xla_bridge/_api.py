@@ -25,7 +25,8 @@ def to_jax(
 
     Args:
         tree: A tensor of any framework, a DLPack capsule, or a pytree of them. Other leaves, PRNG
-            keys and NumPy scalars among them, pass through. The tree keeps its types and key order, and tied leaves stay tied.
+            keys and NumPy scalars among them, pass through. The tree keeps its types and key
+            order, and tied leaves stay tied.
         device: Where to put the results: any framework's device, a string such as "cuda:1", a
             DLPack pair, a `Sharding`, or a pytree prefix of these. By default each tensor stays
             on the hardware where it is.
@@ -57,6 +58,19 @@ def to_torch(
     to the results, pass `donate=True` or `copy=True`.
     """
     return ROUTES["torch"](tree, device, copy, donate, "K", "check")
+
+
+def to_torch_xla(
+    tree: Any, *, device: Any = None, copy: bool | None = None, donate: bool = False
+) -> Any:
+    """Returns `tree` with each tensor as a torch_xla tensor. The options are those of `to_jax`.
+
+        gradient = xb.to_torch_xla(jax_gradient)
+
+    torch_xla reads a loan only when its graph runs, so a mutable source is copied unless
+    `copy=False` or `donate=True`. In SPMD mode `device` may be a JAX `NamedSharding`.
+    """
+    return ROUTES["torch_xla"](tree, device, copy, donate, "K", "check")
 
 
 def to_numpy(tree: Any, *, copy: bool | None = None, donate: bool = False) -> Any:

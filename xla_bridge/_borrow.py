@@ -22,10 +22,11 @@ _LONGEST_NAP_SECONDS = 1e-3
 
 def _fingerprint(source: Source) -> tuple[int | None, bytes]:
     sample = b""
-    if _core.host_can_read(source.info.device):
-        memory = memoryview(source.read())
-        # An odd step visits every byte position of an element.
-        sample = bytes(memory[:: len(memory) // _SAMPLED_BYTES | 1])
+    for each in [part.source for part in source.parts()] or [source]:
+        if _core.host_can_read(each.info.device):
+            memory = memoryview(each.host)
+            # An odd step visits every byte position of an element.
+            sample += bytes(memory[:: len(memory) // _SAMPLED_BYTES | 1])
     return source.version(), sample
 
 

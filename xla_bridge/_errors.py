@@ -31,6 +31,10 @@ class InvalidTensorError(BridgeError, BufferError):
     __module__ = "xla_bridge"
 
 
+class ShardingError(InvalidTensorError, ValueError):
+    """A tensor does not fit a sharding. It is a `ValueError` too, as JAX's own is."""
+
+
 class LoanError(BridgeError, TimeoutError):
     """`borrow` cannot get its memory back, or the memory was written while on loan."""
 

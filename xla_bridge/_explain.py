@@ -41,7 +41,7 @@ def _entry(leaf: Leaf, paths: list[str]) -> Entry:
         return Entry(path, twin.action, (*twin.reasons, f"it is tied to {twin.path}"), 0)
     return Entry(
         path,
-        max((step.action for step in leaf.steps), key=_BY_COST.index),
+        max((step.action for step in leaf.steps), key=_BY_COST.index, default="share"),
         tuple(dict.fromkeys(reason for step in leaf.steps for reason in step.reasons())),
         sum(step.nbytes for step in leaf.steps),
     )

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from functools import cached_property
 from typing import Any
 
 from xla_bridge import _core, _spelling, _trees, frameworks
-from xla_bridge._adapter import Adapter, Arrangement, Piece, Source, by_adapter
+from xla_bridge._adapter import Adapter, Arrangement, Piece, Source, by_adapter, piece_for
 from xla_bridge._errors import BridgeError
 from xla_bridge._step import Step
 
@@ -51,6 +51,7 @@ class HandOff:
     Args:
         values: The leaves of `tree`, where the results will replace them.
         indexes: Which of them are still to be handed off, if they are tensors.
+        arrange: Replaces the target's way from a source and its `device` to pieces.
         dry: Leave lazy graphs alone, for a plan that will not be run.
     """
 
@@ -63,6 +64,7 @@ class HandOff:
         device: Any,
         request: _core.Request,
         *,
+        arrange: Callable[[Source, Any], Arrangement] | None = None,
         dry: bool = False,
     ) -> None:
         self._target = target
@@ -73,7 +75,7 @@ class HandOff:
         if not dry and all(leaf.error is None for leaf in self.leaves):
             for adapter, sources in by_adapter(s for s in self._sources() if s.is_pending).items():
                 adapter.prepare(sources)
-        self._plan()
+        self._plan(arrange or self._arrange_by_default)
 
     @cached_property
     def paths(self) -> list[str]:
@@ -104,7 +106,7 @@ class HandOff:
                 leaf.error = error
         return leaves
 
-    def _plan(self) -> None:
+    def _plan(self, arrange: Callable[[Source, Any], Arrangement]) -> None:
         request = self._request
         ledger = _core.LedgerSnapshot() if request.donate and not request.copy else None
         first: dict[Hashable, Leaf] = {}
@@ -112,9 +114,10 @@ class HandOff:
             if (source := leaf.source) is None:
                 continue
             try:
-                pieces, leaf.assemble = self._arrange(source, leaf.device)
+                pieces, leaf.assemble = arrange(source, leaf.device)
                 if not request.copy:
-                    key = tie_key(source), pieces[0].device, id(leaf.assemble and leaf.device)
+                    where = leaf.device if leaf.assemble else pieces[0].device
+                    key = tie_key(source), where
                     if first.setdefault(key, leaf) is not leaf:
                         leaf.twin = first[key]
                         continue
@@ -124,12 +127,15 @@ class HandOff:
             except BridgeError as error:
                 leaf.error = error
 
-    def _arrange(self, source: Source, device: Any) -> Arrangement:
-        target = self._target
-        if (arrangement := target.arrange(source, device)) is not None:
+    def _arrange_by_default(self, source: Source, device: Any) -> Arrangement:
+        target, info = self._target, source.info
+        if (arrangement := target.arrange(source, device, self._request)) is not None:
             return arrangement
-        wanted = None if device is None else _spelling.resolve(device, target, source.info.device)
-        return Arrangement([Piece(source, target.place(source.info.device, wanted))])
+        wanted = None if device is None else _spelling.resolve(device, target, info.device)
+        if wanted is None and target.is_home_of(source):
+            return Arrangement([Piece(source, info.device)])
+        whole = (0,) * len(info.shape), info.shape
+        return Arrangement([piece_for(source, whole, target.place(info.device, wanted))])
 
     def _raise_first_refusal(self) -> None:
         for leaf in self.leaves:
@@ -162,8 +168,7 @@ class HandOff:
                 self._claim()
             for leaf in self.leaves:
                 for step in leaf.steps:
-                    if step.plan.action == "transfer":
-                        step.source.prefetch()
+                    step.prefetch()
             self._run_leaves(retired)
             result = self._tree.rebuild(self.values)
             for source in self._sources():

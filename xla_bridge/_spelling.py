@@ -39,7 +39,7 @@ def resolve(device: Any, target: Adapter, near: Device | None = None) -> Device:
 def _parse(text: str, target: Adapter, near: Device | None) -> Device:
     name, colon, index = text.partition(":")
     if name == "xla":
-        return resolve(frameworks.named("torch").identify(text), target, near)
+        return resolve(frameworks.named("torch_xla").identify(text), target, near)
     platforms = [_core.platform_named(alias) for alias in _ALIASES.get(name, (name,))]
     types = [platform.device_type for platform in platforms if platform is not None]
     if not types or (colon and not (index.isdecimal() and int(index) < 2**31)):

@@ -29,8 +29,8 @@ class Step:
     def __init__(
         self, piece: Piece, target: Adapter, request: _core.Request, facts: int = 0
     ) -> None:
-        self.source, self.device, self._window = piece
-        self._target = target
+        self.source, self.device, self._window, _ = piece
+        self._target = target = piece.target or target
         self._request = request
         self.info = self.source.info
         if self._window is not None:
@@ -44,6 +44,7 @@ class Step:
             self.is_alias = self.plan.action == "share"
             if self.is_alias:
                 return
+        self.source.check_gatherable()
         self._to = _core.Destination(
             target.capabilities, self.device, narrows, target.imports(self.device)
         )
@@ -54,8 +55,7 @@ class Step:
 
     def _is_home(self) -> bool:
         return (
-            self._target.keeps_own
-            and self.source.adapter is self._target
+            self._target.is_home_of(self.source)
             and self._window is None
             and self.device == self.info.device
         )
@@ -84,6 +84,11 @@ class Step:
             plan = _core.make_plan(self.info, _core.ALIASED, self._to, self._request)
         return plan.refusal(self.info, self._to, self._request, subject)
 
+    def prefetch(self) -> None:
+        """Starts the source's staging, if `run` will go through the host."""
+        if self.plan.action == "transfer" and not self._stays_off_host():
+            self.source.prefetch()
+
     def run(self) -> Any:
         if self.is_alias:
             return self.source.alias()
@@ -102,7 +107,7 @@ class Step:
         return self._adopt(relabel(tensor, access="writable"), tenure)
 
     def _copy_from_host(self) -> Any:
-        host = self._cut(self.source.read())
+        host = self._cut(self.source.host)
         if self._request.copy or self.device[0] != CPU:
             return self._target.snapshot(host, self.plan.dtype, self.device)
         copy = host_copy(host, self.plan.dtype)

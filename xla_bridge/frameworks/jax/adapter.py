@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
@@ -15,6 +16,7 @@ from xla_bridge._adapter import (
     HOST,
     SUB_BYTE_DTYPES,
     Adapter,
+    Arrangement,
     Device,
     Source,
     StreamFor,
@@ -23,8 +25,8 @@ from xla_bridge._adapter import (
 )
 from xla_bridge._errors import InvalidTensorError
 from xla_bridge.frameworks import numpy as numpy_framework
-from xla_bridge.frameworks.jax import devices, moves, private, repair
-from xla_bridge.frameworks.jax.source import JaxSource
+from xla_bridge.frameworks.jax import devices, moves, private, repair, shardings
+from xla_bridge.frameworks.jax.source import JaxSource, describe
 
 # jax.numpy has the float6 types in releases whose backends do not.
 _DTYPES = [n for n in numpy_framework.DTYPES if hasattr(jax.numpy, n) and "float6_" not in n]
@@ -34,6 +36,7 @@ class Jax(Adapter):
     name = "jax"
     access = "immutable"
     keeps_cpu_ids = True
+    _kind: str | None = None  # See devices.py.
 
     @functools.cached_property
     def capabilities(self) -> _core.Capabilities:  # type: ignore[override]
@@ -52,7 +55,7 @@ class Jax(Adapter):
             return False
         matrix = numpy_framework.as_array(_core.allocate("uint8", [2, 3]))
         matrix[...] = [[0, 1, 2], [3, 4, 5]]
-        array = devices.intake(cpu).adopt(numpy_framework.as_tensor(matrix.T))
+        array = devices.intake(cpu, None).adopt(numpy_framework.as_tensor(matrix.T))
         is_transposed = array.format.layout.major_to_minor == (1, 0)
         return is_transposed and np.array_equal(jax.device_get(array), matrix.T)
 
@@ -71,17 +74,21 @@ class Jax(Adapter):
             raise InvalidTensorError(
                 "it is a tracer, which has no memory. Hand off outside of jit, grad and vmap"
             )
-        return JaxSource(self, value)
+        return describe(self, value)
 
     def claim(self, sources: Sequence[Source]) -> None:
+        arrays = [source for source in sources if isinstance(source, JaxSource)]
         groups: dict[Hashable, list[JaxSource]] = {}
-        for source in sources:
-            assert isinstance(source, JaxSource)
-            groups.setdefault(moves.device_group(source.value), []).append(source)
-        for group in groups.values():
-            owned = moves.take_ownership([source.handle() for source in group])
-            for source, array in zip(group, owned, strict=True):
-                source.become(array)
+        for unit in (unit for source in arrays for unit in source.units()):
+            groups.setdefault(moves.device_group(unit.value), []).append(unit)
+        try:
+            for group in groups.values():
+                owned = moves.take_ownership([unit.handle() for unit in group])
+                for unit, array in zip(group, owned, strict=True):
+                    unit.become(array)
+        finally:
+            for source in arrays:
+                source.rejoin()
 
     def devices(self) -> Mapping[Device, Any]:
         return devices.by_hardware()
@@ -110,11 +117,30 @@ class Jax(Adapter):
     def fence(self, device: Device) -> None:
         devices.fence(device)
 
+    def is_home_of(self, source: Source) -> bool:
+        return self.keeps_own and isinstance(source, JaxSource)
+
+    def piece_target(self, kind: str | None, *, keeps_own: bool) -> Adapter:
+        """Returns this target for one memory kind."""
+        if kind == self._kind and keeps_own == self.keeps_own:
+            return self
+        target = copy.copy(self)
+        target._kind, target.keeps_own = kind, keeps_own and self.keeps_own
+        return target
+
+    def arrange(self, source: Source, device: Any, request: _core.Request) -> Arrangement | None:
+        if device is None:
+            moved = moves.find(source.info) if request.donate else None
+            device = source.sharding() if moved is None else moved.sharding
+        if not isinstance(device, jax.sharding.Sharding):
+            return None
+        return shardings.arrange(source, device, self.piece_target)
+
     def narrows(self) -> bool:
         return not jax.config.jax_enable_x64  # type: ignore[attr-defined]
 
     def imports(self, device: Device) -> bool:
-        return devices.imports(device)
+        return devices.imports(device, self._kind)
 
     def scan(self, source: Source, facts: int) -> int:
         info = source.info
@@ -129,23 +155,29 @@ class Jax(Adapter):
     def intakes(self) -> list[_core.Intake]:
         intakes: list[_core.Intake] = []
         while (CPU, len(intakes)) in self.devices():
-            intakes.append(devices.intake((CPU, len(intakes))))
+            intakes.append(devices.intake((CPU, len(intakes)), None))
         return intakes
 
     def adopt(self, tensor: _core.Tensor, tenure: Tenure) -> Any:
         info = tensor.info
-        if tenure == "move" and (array := moves.take_back(info)) is not None:
-            return array
-        return devices.intake(info.device).adopt(tensor)
+        if tenure == "move" and (array := moves.find(info)) is not None:
+            if devices.locate(*array.devices(), array.sharding.memory_kind) == (
+                info.device,
+                self._kind,
+            ):
+                return moves.take_back(info)
+        return devices.intake(info.device, self._kind).adopt(tensor)
 
     def snapshot(self, host: _core.Tensor, dtype: str, device: Device) -> Any:
         info = host.info
         if not info.is_row_major or dtype != info.dtype or _core.scan(host, _core.BOOL_BYTES):
             host = host_copy(host, dtype)
-        return private.copy_in(numpy_framework.as_array(host), devices.sharding_on(device))
+        return private.copy_in(
+            numpy_framework.as_array(host), devices.sharding_on(device, self._kind)
+        )
 
     def duplicate(self, value: Any, device: Device) -> Any:
-        sharding = devices.sharding_on(device)
+        sharding = devices.sharding_on(device, self._kind)
         with private.eagerly():
             is_there = value.sharding == sharding
             copy = jax.numpy.copy(value) if is_there else jax.device_put(value, sharding)

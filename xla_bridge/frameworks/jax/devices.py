@@ -18,6 +18,7 @@ from xla_bridge.frameworks.jax import private
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 _PINNED = "pinned_host"
+_CUDA_HOST = 3
 
 _single_device_sharding: Any = getattr(jax.sharding, "make_single_device_sharding", None) or (
     jax.sharding.SingleDeviceSharding
@@ -86,9 +87,21 @@ def _is_pinned(memory: Device) -> bool:
     return memory[0] == _hardware()[by_hardware()[memory]][0].pinned_type
 
 
+# A `kind` below is a memory kind that DLPack's device type does not imply, such as any of a CPU's.
+
+
+def locate(device: jax.Device, memory_kind: str | None) -> tuple[Device, str | None]:
+    """Returns the memory and the `kind` for which `sharding_on` gives this placement."""
+    memory = identify(device, memory_kind)
+    if by_hardware().get(memory) != device:
+        memory = identify(device)
+    is_implied = memory_kind in (None, sharding_on(memory, None).memory_kind)
+    return memory, None if is_implied else memory_kind
+
+
 @_per_backend
-def sharding_on(memory: Device) -> jax.sharding.Sharding:
-    kind = _PINNED if _is_pinned(memory) else None
+def sharding_on(memory: Device, kind: str | None) -> jax.sharding.Sharding:
+    kind = _PINNED if _is_pinned(memory) else kind
     sharding: jax.sharding.Sharding = _single_device_sharding(
         by_hardware()[memory], memory_kind=kind
     )
@@ -108,14 +121,16 @@ def stream(memory: Device) -> int | None:
 
 
 @_per_backend
-def intake(memory: Device) -> _core.Intake:
-    return private.intake(memory, by_hardware()[memory], stream(memory), pinned=_is_pinned(memory))
+def intake(memory: Device, kind: str | None) -> _core.Intake:
+    # jaxlib picks a device's pinned memory for any pinned type of DLPack's.
+    pinned_type = memory[0] if _is_pinned(memory) else _CUDA_HOST if kind == _PINNED else None
+    return private.intake(memory, by_hardware()[memory], stream(memory), pinned_type)
 
 
 @_per_backend
-def _sample(memory: Device) -> Any:
+def _sample(memory: Device, kind: str | None = None) -> Any:
     with private.eagerly():
-        return jax.device_put(np.zeros(16, np.float32), sharding_on(memory))
+        return jax.device_put(np.zeros(16, np.float32), sharding_on(memory, kind))
 
 
 # Which memory JAX's DLPack covers differs by release and plugin, so these two try it.
@@ -133,16 +148,16 @@ def lends(memory: Device) -> bool:
 
 
 @_per_backend
-def imports(memory: Device) -> bool:
-    if memory[0] == CPU:
+def imports(memory: Device, kind: str | None) -> bool:
+    if memory[0] == CPU and kind is None:
         return True
     # With no stream, as on a TPU, nothing could order a producer's work before JAX's.
-    if not (lends(memory) if _is_pinned(memory) else stream(memory) is not None):
+    if not (lends(memory) if _core.host_can_read(memory) else stream(memory) and kind is None):
         return False
-    sample = _sample(memory).block_until_ready()
+    sample = _sample(memory, kind).block_until_ready()
     info = _core.TensorInfo(sample.unsafe_buffer_pointer(), memory, "float32", sample.shape)
     try:
-        view = intake(memory).adopt(_core.Tensor(info, sample))
+        view = intake(memory, kind).adopt(_core.Tensor(info, sample))
     except (RuntimeError, TypeError):
         return False
     return bool(view.sharding == sample.sharding)

@@ -10,7 +10,7 @@ from typing import Any
 import jax
 
 from xla_bridge import _core
-from xla_bridge._adapter import device_caches
+from xla_bridge._adapter import CPU, HOST, device_caches
 from xla_bridge.frameworks.jax import private
 
 # The arrays whose memory has moved out, for as long as the tensor that has it lives.
@@ -48,16 +48,23 @@ def take_ownership(arrays: Sequence[Any]) -> Sequence[Any]:
 
 
 def _key(info: _core.TensorInfo) -> Hashable:
-    return info.address, info.device, info.dtype, info.shape, info.strides
+    # Other frameworks forget which of XLA's CPU devices a tensor is on.
+    device = HOST if info.device[0] == CPU else info.device
+    return info.address, device, info.dtype, info.shape, info.strides
 
 
 def send_away(tensor: _core.Tensor, array: Any) -> _core.Tensor:
-    """Returns `tensor`, an export of an owned array, such that `take_back` can find the array."""
+    """Returns `tensor`, an export of an owned array, such that `find` knows the array."""
     if tensor.info.nbytes:
         _away[_key(tensor.info)] = array
     return _core.Tensor(tensor.info, (tensor, array))
 
 
-def take_back(info: _core.TensorInfo) -> Any:
+def find(info: _core.TensorInfo) -> Any:
     """Returns the array that moved out as exactly this tensor, or None."""
+    return _away.get(_key(info))
+
+
+def take_back(info: _core.TensorInfo) -> Any:
+    """As `find`, and the array is no longer away."""
     return _away.pop(_key(info), None)

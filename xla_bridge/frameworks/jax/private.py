@@ -119,12 +119,14 @@ def _import_publicly(capsule: Any, memory: Device) -> Any:
         return _stock_from_dlpack(_Producer(capsule, memory))
 
 
-def intake(memory: Device, device: jax.Device, stream: int | None, *, pinned: bool) -> _core.Intake:
+def intake(
+    memory: Device, device: jax.Device, stream: int | None, pinned_type: int | None
+) -> _core.Intake:
     """Returns how JAX adopts tensors in `memory`, which `device` addresses."""
     if jaxlib() is None:
         return _core.Intake.of_capsules(_import_publicly, memory)
     # Releases that have no way to import pinned memory reject the last two.
-    arguments = (device, stream, False, memory[0]) if pinned else (device, stream)
+    arguments = (device, stream, False, pinned_type) if pinned_type else (device, stream)
     return _core.Intake.of_capsules(jaxlib().dlpack_managed_tensor_to_buffer, *arguments)
 
 
@@ -155,7 +157,7 @@ def copy_in(host: Any, sharding: jax.sharding.Sharding) -> Any:
             return jax.device_put(host.copy(), sharding)
         array = jax.device_put(host, sharding)
         if array.unsafe_buffer_pointer() == host.ctypes.data:
-            array = jax.numpy.copy(array)
+            array = jax.device_put(jax.numpy.copy(array), sharding)
         return array.block_until_ready()
 
 

@@ -53,7 +53,7 @@ def _changes(
 def _memory(info: _core.TensorInfo) -> tuple[int, int]:
     platform = _core.platform_of(info.device[0])
     memory = (platform.device_type, info.device[1]) if platform else info.device
-    if memory not in devices.by_hardware() or not devices.imports(memory):
+    if memory not in devices.by_hardware() or not devices.imports(memory, None):
         raise DeviceError(
             f"it must be copied, and JAX cannot read memory on {_core.device_name(info.device)}. "
             "Copy it with its own framework first"
@@ -75,7 +75,7 @@ def _run(kernel: Any, tensor: _core.Tensor, read_as: str, dtype: str) -> Any:
     base = begin - begin % _ALIGNMENT
     span = _core.TensorInfo(base, memory, read_as, [(end - base) // info.itemsize])
     with private.eagerly(), _x64_home.enable_x64(True):
-        flat = devices.intake(memory).adopt(tensor.view(span))
+        flat = devices.intake(memory, None).adopt(tensor.view(span))
         first = (info.address - base) // info.itemsize
         # `flat` must outlive the work: nothing else fences this loan.
         return kernel(flat, first, info.shape, info.strides, dtype).block_until_ready()

@@ -2,16 +2,28 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import jax
 
 from xla_bridge import _core
-from xla_bridge._adapter import SUB_BYTE_DTYPES, Adapter, Source, relabel
-from xla_bridge._errors import InvalidTensorError
+from xla_bridge._adapter import (
+    HOST,
+    SUB_BYTE_DTYPES,
+    Adapter,
+    Part,
+    Source,
+    box_of,
+    index_of,
+    relabel,
+)
+from xla_bridge._errors import InvalidTensorError, ShardingError
 from xla_bridge.frameworks import numpy as numpy_framework
 from xla_bridge.frameworks._producers import TensorSource
-from xla_bridge.frameworks.jax import devices, moves, private, repair
+from xla_bridge.frameworks.jax import devices, moves, private, repair, shardings
+
+_DELETED = "it has been deleted or donated"
 
 
 def _strides(shape: tuple[int, ...], major_to_minor: tuple[int, ...]) -> list[int]:
@@ -38,82 +50,43 @@ def _describe_buffer(array: Any) -> tuple[_core.TensorInfo, int]:
     return _core.TensorInfo(0, memory, dtype, array.shape, (), "immutable"), _core.NO_EXPORT
 
 
-def _buffers(array: Any) -> list[Any]:
-    if len(array.sharding.device_set) == 1:
-        return [array]
-    return [shard.data for shard in array.addressable_shards]
-
-
 class JaxSource(Source):
-    """An array on any number of devices. Of a replicated one, the first replica is shared."""
+    """What arrays on one device and on several have in common."""
 
     def __init__(self, adapter: Adapter, array: Any) -> None:
         self._array = array  # Once claimed, the array that took over its buffers.
+        self.adapter = adapter
         super().__init__(adapter, array, self._describe())
 
     def _describe(self) -> _core.TensorInfo:
-        array = self._array
-        self._buffers = [array] if array.is_deleted() else _buffers(array)
-        self._handles = [private.handle(buffer) for buffer in self._buffers]
-        if not self._handles:
-            raise InvalidTensorError("none of its shards is in this process")
-        try:
-            described = [_describe_buffer(handle) for handle in self._handles]
-        except (AttributeError, RuntimeError):
-            # Checking first would not do: another thread can delete it at any moment.
-            if any(handle is None or handle.is_deleted() for handle in self._handles):
-                raise InvalidTensorError("it has been deleted or donated") from None
-            raise
-        self._infos = [info for info, _ in described]
-        info, self.facts = described[0]
-        if info.shape == array.shape:
-            return info
-        self.facts |= _core.PARTITIONED
-        return _core.TensorInfo(0, info.device, info.dtype, array.shape, (), "immutable")
+        raise NotImplementedError
 
     @property
     def is_claimed(self) -> bool:
         return self._array is not self.value
 
     def handle(self) -> Any:
-        """Returns an alias of the whole array that no other thread can delete."""
-        if (alias := private.handle(self.value)) is None:
-            raise InvalidTensorError("An array was deleted during its hand-off.")
+        """Returns an alias of the array that no other thread can delete."""
+        if (alias := private.handle(self._array)) is None:
+            raise InvalidTensorError(_DELETED)
         return alias
+
+    def units(self) -> list[JaxSource]:
+        """Returns what to take ownership of, in order to own this."""
+        return [self]
 
     def become(self, owned: Any) -> None:
         """Goes on with the result of `moves.take_ownership`."""
-        before = [info.address for info in self._infos]
         self._array = owned
-        self.info = self._describe()
-        self.was_copied = before != [info.address for info in self._infos]
 
-    def export(self, stream: int | None) -> _core.Tensor:
-        capsule = private.to_capsule(self._handles[0], None if stream == -1 else stream)
-        tensor = relabel(_core.take_capsule(capsule), device=self.info.device, access="immutable")
-        return moves.send_away(tensor, self._buffers[0]) if self.is_claimed else tensor
+    def rejoin(self) -> None:
+        """Follows what its `units` have become."""
 
-    def _staged(self) -> Any:
-        # The host copy is cached in the array, so prefer one that nobody keeps.
-        return self._array if self.facts & _core.PARTITIONED else self._handles[0]
-
-    def prefetch(self) -> None:
-        if self.facts or not _core.host_can_read(self.info.device):
-            self._staged().copy_to_host_async()
-
-    def read(self) -> _core.Tensor:
-        if not self.facts and _core.host_can_read(self.info.device):
-            return self.export(None)
-        return numpy_framework.as_tensor(jax.device_get(self._staged()))
-
-    def compact(self, dtype: str) -> Source:
-        return TensorSource(self.adapter, None, repair.compact(self, dtype))
+    def sharding(self) -> Any:
+        return self._array.sharding
 
     def alias(self) -> Any:
         return self._array
-
-    def ledger_entries(self, ledger: _core.LedgerSnapshot) -> list[_core.LedgerEntry]:
-        return [entry for info in self._infos for entry in ledger.overlapping(info)]
 
     def is_aliased(self, ledger: _core.LedgerSnapshot) -> bool:
         # Memory that was moved or copied in is no more JAX's to give away than a loan is.
@@ -122,8 +95,108 @@ class JaxSource(Source):
     def unclaim(self) -> bool:
         if not self.is_claimed or not self.value.is_deleted():
             return True
-        moves.take_back(self.info)
+        for source in (self, *(part.source for part in self.parts())):
+            moves.take_back(source.info)
         return private.restore(self.value, self._array)
 
     def retire(self) -> None:
         self.value.delete()
+
+
+class _BufferSource(JaxSource):
+    """An array on one device, which may be a shard of another."""
+
+    def _describe(self) -> _core.TensorInfo:
+        self._handle = self.handle()
+        try:
+            info, self.facts = _describe_buffer(self._handle)
+        except (AttributeError, RuntimeError):
+            # Checking first would not do: another thread can delete it at any moment.
+            if self._handle.is_deleted():
+                raise InvalidTensorError(_DELETED) from None
+            raise
+        return info
+
+    def become(self, owned: Any) -> None:
+        super().become(owned)
+        before, self.info = self.info, self._describe()
+        self.was_copied = before.address != self.info.address
+
+    def export(self, stream: int | None) -> _core.Tensor:
+        capsule = private.to_capsule(self._handle, None if stream == -1 else stream)
+        tensor = relabel(_core.take_capsule(capsule), device=self.info.device, access="immutable")
+        return moves.send_away(tensor, self._array) if self.is_claimed else tensor
+
+    def _is_staged(self) -> bool:
+        return bool(self.facts) or not _core.host_can_read(self.info.device)
+
+    def prefetch(self) -> None:
+        if self._is_staged():
+            self._handle.copy_to_host_async()
+
+    def read(self) -> _core.Tensor:
+        # The host copy is cached in the array, so ask one that nobody keeps.
+        if self._is_staged():
+            return numpy_framework.as_tensor(jax.device_get(self._handle))
+        return self.export(None)
+
+    def compact(self, dtype: str) -> Source:
+        return TensorSource(self.adapter, None, repair.compact(self, dtype))
+
+
+class _ShardedSource(JaxSource):
+    def _describe(self) -> _core.TensorInfo:
+        array = self._array
+        if array.is_deleted():
+            raise InvalidTensorError(_DELETED)
+        self._shards = [
+            (box_of(shard.index, array.shape), _BufferSource(self.adapter, shard.data))
+            for shard in array.addressable_shards
+        ]
+        self.facts = _core.PARTITIONED
+        device = self._shards[0][1].info.device if self._shards else HOST
+        dtype = numpy_framework.dtype_name(array.dtype)
+        return _core.TensorInfo(0, device, dtype, array.shape, (), "immutable")
+
+    def parts(self) -> list[Part]:
+        return [Part(*shard) for shard in self._shards]
+
+    def become(self, owned: Any) -> None:
+        super().become(owned)
+        for (_, source), shard in zip(self._shards, owned.addressable_shards, strict=True):
+            source.become(shard.data)
+
+    def units(self) -> list[JaxSource]:
+        # A call on the whole array would be one that every process has to make.
+        return [self] if self.value.is_fully_addressable else [s for _, s in self._shards]
+
+    def rejoin(self) -> None:
+        if not self.is_claimed and any(source.is_claimed for _, source in self._shards):
+            arrays = [source.alias() for _, source in self._shards]
+            self._array = shardings.assemble(self.value.sharding, self.info.shape, arrays)
+
+    def check_gatherable(self) -> None:
+        if sum(math.prod(extents) for _, extents in dict(self._shards)) < self._array.size:
+            raise ShardingError(
+                "other processes hold some of its shards. Use xla_bridge.shards or to_dtensor, "
+                "or gather it with JAX first"
+            )
+
+    def prefetch(self) -> None:
+        for source in dict(self._shards).values():
+            source.prefetch()
+
+    def read(self) -> _core.Tensor:
+        whole = _core.allocate(self.info.dtype, self.info.shape)
+        target = numpy_framework.as_array(whole)
+        for box, source in dict(self._shards).items():
+            target[index_of(box)] = numpy_framework.as_array(source.read())
+        return whole
+
+    def ledger_entries(self, ledger: _core.LedgerSnapshot) -> list[_core.LedgerEntry]:
+        return [entry for _, source in self._shards for entry in source.ledger_entries(ledger)]
+
+
+def describe(adapter: Adapter, array: Any) -> JaxSource:
+    cls = _BufferSource if len(array.sharding.device_set) == 1 else _ShardedSource
+    return cls(adapter, array)

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 
-from xla_bridge import _core
+from xla_bridge import _core, frameworks
 from xla_bridge._adapter import (
     Adapter,
     Device,
@@ -20,6 +21,11 @@ from xla_bridge.frameworks.torch import devices, private, source, storage
 from xla_bridge.frameworks.torch.source import DTYPES
 
 _INTAKE = _core.Intake.by_exchange(torch.Tensor) or _core.Intake.of_capsules(private.from_capsule)
+
+
+def _is_instance(value: Any, module: str, name: str) -> bool:
+    """As `isinstance`, without importing a module that nobody uses."""
+    return module in sys.modules and isinstance(value, getattr(sys.modules[module], name))
 
 
 class Torch(Adapter):
@@ -35,6 +41,12 @@ class Torch(Adapter):
         return source.peek_unless_pinned if devices.MAY_PIN else source.peek
 
     def describe(self, value: Any, stream_for: StreamFor) -> Source:
+        if value.is_xla:
+            return frameworks.named("torch_xla").describe(value, stream_for)
+        if _is_instance(value, "torch.distributed.tensor", "DTensor"):
+            from xla_bridge.frameworks.torch import dtensor
+
+            return dtensor.DTensorSource(self, value)
         return source.TorchSource(self, value)
 
     def devices(self) -> Mapping[Device, Any]:

@@ -36,6 +36,10 @@ def current(device_type: int) -> Device | None:
     return device_type, _MODULES[device_type].current_device() if device_type in _MODULES else 0
 
 
+def current_named(name: str) -> Device | None:
+    return current(_TYPES.get(name, HOST[0]))
+
+
 def memory_of(tensor: torch.Tensor) -> Device:
     if tensor.is_cpu:
         # Pinned memory belongs to no one GPU. torch's own DLPack says 0 too.

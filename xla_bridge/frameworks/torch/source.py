@@ -49,6 +49,11 @@ def as_tensor(tensor: torch.Tensor) -> _core.Tensor:
     return _view(storage.Hold(tensor))
 
 
+def empty_out(tensor: torch.Tensor) -> None:
+    with torch.inference_mode(tensor.is_inference()), torch.no_grad():
+        tensor.set_()
+
+
 def peek(tensor: torch.Tensor) -> Any:
     """The `peek` of the native route."""
     if tensor.dtype not in _REAL and (tensor.dtype not in _NAMES or tensor.is_conj()):
@@ -133,5 +138,4 @@ class TorchSource(Source):
         return not self._hold.is_sole_owner() or super().is_aliased(ledger)
 
     def retire(self) -> None:
-        with torch.inference_mode(self.value.is_inference()), torch.no_grad():
-            self.value.set_()
+        empty_out(self.value)

@@ -1,0 +1,36 @@
+"""torch_xla tensors to JAX, on the CPU."""
+
+from collections.abc import Iterator
+
+import jax
+import torch
+import torch_xla
+from torch_xla.utils import dlpack
+
+import xla_bridge as xb
+from benchmarks.measure import Case
+
+
+def _sync_and_export(tensor: torch.Tensor) -> jax.Array:
+    torch_xla._XLAC._xla_sync_multi([tensor], [], True, True)
+    return jax.dlpack.from_dlpack(torch.from_dlpack(dlpack.to_dlpack(tensor)))
+
+
+def cases() -> Iterator[Case]:
+    device = torch_xla.device()
+    large = torch.rand(1 << 24, device=device)
+    leaves = [torch.rand(1024, device=device) for _ in range(200)]
+    torch_xla.sync(wait=True)
+    yield Case(
+        "64 MB torch_xla tensor to JAX",
+        lambda: xb.to_jax(large),
+        {"through .cpu()": lambda: jax.dlpack.from_dlpack(large.cpu())},
+        target=100,
+    )
+    yield Case(
+        "200 pending torch_xla leaves to JAX",
+        lambda: xb.to_jax([leaf + 1 for leaf in leaves]),
+        {"leaf by leaf": lambda: [_sync_and_export(t) for t in [leaf + 1 for leaf in leaves]]},
+        target=5,
+        floor=lambda: torch_xla._XLAC._xla_sync_multi([t + 1 for t in leaves], [], True, True),
+    )

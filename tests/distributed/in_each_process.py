@@ -1,0 +1,148 @@
+"""One of two processes, each a JAX process with two CPU devices and a torch rank."""
+
+import datetime
+import sys
+
+import jax
+import numpy as np
+import pytest
+import torch
+import torch.distributed as dist
+from jax.sharding import Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
+from torch.distributed.tensor.debug import CommDebugMode
+
+import xla_bridge as xb
+from tests.tensors import assert_holds, make, pointer, ramp
+
+WHOLE = ramp(8, 32)
+
+
+def assert_laid_out(array, expected=WHOLE):
+    """JAX's own idea of each shard's place is the judge. Each process checks its own."""
+    for shard in array.addressable_shards:
+        assert_holds(shard.data, expected[shard.index])
+
+
+def one_device_each(processes):
+    return Mesh([jax.local_devices(process)[0] for process in processes], ("data",))
+
+
+def global_array(mesh, spec):
+    sharding = NamedSharding(mesh, spec)
+    return jax.make_array_from_callback(WHOLE.shape, sharding, lambda index: WHOLE[index].copy())
+
+
+def check_local_shards_become_one_array():
+    sharding = NamedSharding(Mesh(np.array(jax.devices())[[2, 0, 3, 1]], ("data",)), P("data"))
+    indexes = sharding.addressable_devices_indices_map(WHOLE.shape).values()
+    tensors = [make("torch", WHOLE[index]) for index in indexes]
+    array = xb.from_shards(tensors, sharding, WHOLE.shape, copy=False)
+    assert not array.is_fully_addressable
+    assert_laid_out(array)
+    assert [pointer(shard.data) for shard in xb.shards(array)] == list(map(pointer, tensors))
+    assert_laid_out(xb.to_jax(make("torch", WHOLE), device=sharding, copy=False))
+    assert xb.to_jax(array) is array
+    with pytest.raises(xb.InvalidTensorError, match="other processes hold"):
+        xb.to_torch(array)
+    with pytest.raises(xb.InvalidTensorError, match="several of its devices"):
+        xb.to_dtensor(array)
+    with pytest.raises(xb.DeviceError, match="another process"):
+        xb.to_jax(tensors[0], device=jax.local_devices(1 - jax.process_index())[0])
+
+
+def check_dtensor_round_trip(mesh):
+    for placement in (Shard(0), Shard(1), Replicate()):
+        tensor = distribute_tensor(torch.from_numpy(WHOLE).clone(), mesh, [placement])
+        xb.to_dtensor(xb.to_jax(tensor), mesh)  # The first calls learn the numbering.
+        with CommDebugMode() as communication:
+            array = xb.to_jax(tensor)
+            back = xb.to_dtensor(array, mesh)
+        assert communication.get_total_counts() == 0
+        assert_laid_out(array)
+        assert array.sharding.mesh.axis_names == ("data",)
+        assert pointer(array.addressable_data(0)) == pointer(tensor.to_local())
+        assert (back.placements, pointer(back.to_local())) == (
+            (placement,),
+            pointer(tensor.to_local()),
+        )
+        assert_holds(back.full_tensor(), WHOLE)
+        assert_holds(xb.to_dtensor(array).full_tensor(), WHOLE)
+    assert_holds(xb.to_numpy(tensor), WHOLE)
+
+
+def check_moves(mesh):
+    tensor = distribute_tensor(torch.from_numpy(WHOLE).clone(), mesh, [Shard(0)])
+    array = xb.to_jax(tensor, donate=True)
+    assert tensor.to_local().numel() == 0
+    own = xb.to_jax(array, copy=True)
+    address = pointer(own.addressable_data(0))
+    moved = xb.to_dtensor(own, mesh, donate=True, copy=False)
+    assert own.is_deleted()
+    assert pointer(moved.to_local()) == address
+    assert_holds(moved.add_(1).full_tensor(), WHOLE + 1)
+
+
+def check_other_numbering_is_right_or_refused(mesh, process_of_rank):
+    in_rank_order = one_device_each(process_of_rank)
+    backwards = one_device_each(process_of_rank[::-1])
+    for given in (mesh, None):
+        assert_holds(
+            xb.to_dtensor(global_array(in_rank_order, P("data")), given).full_tensor(), WHOLE
+        )
+        assert_holds(xb.to_dtensor(global_array(backwards, P()), given).full_tensor(), WHOLE)
+        with pytest.raises(xb.InvalidTensorError, match=r"Order the .*mesh's devices"):
+            xb.to_dtensor(global_array(backwards, P("data")), given)
+    tensor = distribute_tensor(torch.from_numpy(WHOLE).clone(), mesh, [Shard(0)])
+    with pytest.raises(xb.InvalidTensorError, match="other ranks hold"):
+        xb.to_jax(tensor, device=NamedSharding(backwards, P("data")))
+
+
+def check_descending_mesh_is_refused():
+    mesh = DeviceMesh("cpu", [1, 0])
+    (position,) = mesh.get_coordinate()
+    tensor = DTensor.from_local(torch.tensor([float(position)]), mesh, [Shard(0)])
+    with pytest.raises(xb.InvalidTensorError, match="ascending"):
+        xb.to_jax(tensor)
+
+
+def check_placements_that_jax_lacks(mesh):
+    partial = DTensor.from_local(torch.ones(4), mesh, [Partial()])
+    with pytest.raises(xb.InvalidTensorError, match=r"Partial.*Redistribute"):
+        xb.to_jax(partial)
+    assert_holds(
+        xb.to_jax(partial.redistribute(placements=[Replicate()], async_op=True)),
+        np.full(4, 2, np.float32),
+    )
+    with pytest.raises(xb.InvalidTensorError, match="unevenly"):
+        xb.to_jax(distribute_tensor(torch.ones(5), mesh, [Shard(0)]))
+
+
+def main(process, rank, port, store):
+    jax.config.update("jax_num_cpu_devices", 2)
+    # JAX's own collectives would listen on the machine's address, and nothing here needs them.
+    jax.config.update("jax_cpu_collectives_implementation", None)
+    address = f"127.0.0.1:{port}"
+    jax.distributed.initialize(
+        address, 2, process, coordinator_bind_address=address, cluster_detection_method="deactivate"
+    )
+    timeout = datetime.timedelta(seconds=120)
+    dist.init_process_group("gloo", f"file://{store}", timeout, world_size=2, rank=rank)
+    mesh = DeviceMesh("cpu", [0, 1], mesh_dim_names=("data",))
+
+    check_local_shards_become_one_array()
+    check_dtensor_round_trip(mesh)
+    check_moves(mesh)
+    check_other_numbering_is_right_or_refused(mesh, [0, 1] if process == rank else [1, 0])
+    check_descending_mesh_is_refused()
+    check_placements_that_jax_lacks(mesh)
+
+    dist.barrier()
+    dist.destroy_process_group()
+    print("every check passed")
+
+
+if __name__ == "__main__":
+    main(*map(int, sys.argv[1:4]), sys.argv[4])

@@ -1,0 +1,36 @@
+"""Runs the torch_xla cases, each set in a process of its own: its modes last for a process."""
+
+import re
+
+import pytest
+
+from tests import packages, processes
+from tests.doubles import standin
+
+pytestmark = packages.needs("torch_xla")
+
+
+def run_cases(name, **environment):
+    output = processes.run(
+        "-m", "pytest", "-q", "--tb=short", f"tests/xla/{name}.py", **environment
+    )
+    assert " passed" in output
+
+
+@pytest.mark.parametrize("private_apis", ["1", "0"])
+@pytest.mark.parametrize("cases", ["on_cpu", "in_spmd_mode"])
+def test_torch_xla(cases, private_apis):
+    run_cases(cases, XLA_BRIDGE_PRIVATE_APIS=private_apis)
+
+
+@standin.needs_cpu_plugin
+def test_torch_xla_on_the_stand_in_tpu():
+    run_cases("on_stand_in_tpu")
+
+
+def test_example_has_the_losses_of_pure_torch():
+    output = processes.run("examples/torch_xla_encoder.py")
+    rows = [tuple(map(float, row)) for row in re.findall(r"mixed ([\d.]+) +torch ([\d.]+)", output)]
+    assert len(rows) == 8
+    assert all(mixed == pytest.approx(pure, abs=1e-4) for mixed, pure in rows)
+    assert rows[-1][0] < rows[0][0]

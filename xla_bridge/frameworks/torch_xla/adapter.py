@@ -1,0 +1,103 @@
+"""torch_xla as a framework: how it computes its tensors, and how it adopts others."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+import torch_xla.runtime as xr
+from torch_xla.utils import dlpack
+
+from xla_bridge import _core, frameworks
+from xla_bridge._adapter import CPU, HOST, Adapter, Arrangement, Device, Source, StreamFor, Tenure
+from xla_bridge._errors import DeviceError
+from xla_bridge.frameworks.torch.source import DTYPES
+from xla_bridge.frameworks.torch_xla import devices, private
+from xla_bridge.frameworks.torch_xla.source import COPIED_DTYPES, XlaSource
+
+_INTAKE = _core.Intake.of_capsules(dlpack.from_dlpack)
+
+
+class TorchXla(Adapter):
+    name = "torch_xla"
+    keeps_cpu_ids = True
+    # Its import takes a transposed tensor, and reads it as row-major.
+    capabilities = _core.Capabilities(
+        name,
+        alignment=64,
+        layouts="row-major",
+        dtypes=[
+            n for n in DTYPES if n in COPIED_DTYPES or not n.startswith(("float8", "complex32"))
+        ],
+        copied_dtypes=COPIED_DTYPES,
+        reads_late=True,
+    )
+
+    def owns(self, cls: type) -> bool:
+        return False
+
+    def describe(self, value: Any, stream_for: StreamFor) -> Source:
+        return XlaSource(self, value)
+
+    def prepare(self, sources: Sequence[Source]) -> None:
+        by_device: dict[torch.device, list[XlaSource]] = {}
+        for source in sources:
+            assert isinstance(source, XlaSource)
+            by_device.setdefault(source.tensor.device, []).append(source)
+        for group in by_device.values():
+            private.materialize([source.tensor for source in group])
+            for source in group:
+                source.settle()
+
+    def devices(self) -> Mapping[Device, Any]:
+        return devices.by_hardware()
+
+    def identify(self, device: Any) -> Device | None:
+        try:
+            return devices.identify(torch.device(device)) if isinstance(device, str) else None
+        except RuntimeError as error:
+            raise DeviceError(f"{device!r} does not name a device") from error
+
+    def default_device(self, device_type: int) -> Device | None:
+        current = devices.identify(torch.device("xla"))
+        return current if current[0] == device_type else None
+
+    def place(self, source: Device, wanted: Device | None) -> Device:
+        current = devices.identify(torch.device("xla"))
+        if wanted is None and (source[0] != current[0] or xr.is_spmd()):
+            return current
+        return super().place(source, wanted)
+
+    def arrange(self, source: Source, device: Any, request: _core.Request) -> Arrangement | None:
+        if not xr.is_spmd() or "jax" not in sys.modules:
+            return None
+        if device is None and self.is_home_of(source) and not (request.copy or request.donate):
+            return None
+        from xla_bridge.frameworks.torch_xla import spmd
+
+        return spmd.arrange(source, device, _Staging())
+
+    def imports(self, device: Device) -> bool:
+        return device[0] == CPU and not xr.is_spmd()
+
+    def adopt(self, tensor: _core.Tensor, tenure: Tenure) -> Any:
+        return _INTAKE.adopt(tensor)
+
+    def snapshot(self, host: _core.Tensor, dtype: str, device: Device) -> Any:
+        return _stage(host, dtype).to(self.devices()[device])
+
+
+def _stage(host: _core.Tensor, dtype: str) -> Any:
+    # torch_xla may upload much later, so it gets a tensor that nobody else has.
+    return frameworks.named("torch").snapshot(host, dtype, HOST)
+
+
+class _Staging(TorchXla):
+    """The target of one shard of an SPMD tensor, which waits on the host for the others."""
+
+    keeps_own = False
+
+    def snapshot(self, host: _core.Tensor, dtype: str, device: Device) -> Any:
+        return _stage(host, dtype)
