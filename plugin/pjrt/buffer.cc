@@ -161,8 +161,7 @@ bool Buffer::CanLend() const {
 TensorInfo Buffer::Describe() const {
   const std::shared_ptr<Handle> handle = Pin();
   const Access access = handle->backing()->access();
-  const TensorInfo info =
-      MakeInfo(nullptr, Location(), dtype_, shape_, {}, access);
+  TensorInfo info = MakeInfo(nullptr, Location(), dtype_, shape_, {}, access);
   const std::optional<Layout>& layout =
       handle->Locate(*device_, shape_.size()).layout;
   if (!layout || !CanLend()) return info;
@@ -240,7 +239,7 @@ Staging Buffer::Stage() const {
       host.info().data,
       static_cast<size_t>(host.info().nbytes())};
   Event arrived(handle->plugin(), handle->Call(args).event);
-  arrived.HoldOrAwait(needed);
+  arrived.TrackWork(needed);
   return Staging(std::move(host), std::move(arrived));
 }
 
@@ -259,7 +258,7 @@ Buffer Buffer::CopyTo(const Device& device,
     raw = handle->Call(args).dst_buffer;
   }
   Buffer copy(client_, to, dtype_, shape_, Handle::Own(client_, raw));
-  copy.handle_->Ready().HoldOrAwait(read);
+  copy.handle_->Ready().TrackWork(read);
   return copy;
 }
 

@@ -1,11 +1,7 @@
 #include "plugin/pjrt/client.h"
 
 #include <algorithm>
-#include <atomic>
-#include <chrono>
-#include <cstdlib>
-#include <system_error>
-#include <thread>
+#include <stdexcept>
 #include <utility>
 
 #include "plugin/dlpack/error.h"
@@ -14,40 +10,6 @@
 
 namespace xla_bridge::pjrt {
 namespace {
-
-// How long exit waits for a client that another thread is destroying.
-constexpr std::chrono::seconds kExitPatience{2};
-
-std::atomic<int> drops_in_progress{0};
-std::atomic<bool> exiting{false};
-
-// Runs before the static destructors of the plugin, which those drops need.
-void AwaitDrops() {
-  exiting = true;
-  const auto deadline = std::chrono::steady_clock::now() + kExitPatience;
-  while (drops_in_progress > 0 && std::chrono::steady_clock::now() < deadline) {
-    std::this_thread::yield();
-  }
-}
-
-// Destroying a client joins its threads, so none of them can be the one to do
-// it. At exit, or with no thread to be had, the client is leaked.
-void DropOnNewThread(Owner client) {
-  auto* held = new Owner(std::move(client));
-  ++drops_in_progress;
-  try {
-    if (!exiting) {
-      std::thread([held] {
-        delete held;
-        --drops_in_progress;
-      }).detach();
-      return;
-    }
-  } catch (const std::system_error& error) {
-    Plugin::Report(error);
-  }
-  --drops_in_progress;
-}
 
 // The result points into `name` and `option`.
 c_api::NamedValue ToNamedValue(const std::string& name, const Option& option) {
@@ -147,7 +109,6 @@ std::shared_ptr<Client> Client::Create(Plugin plugin, const Options& options) {
 std::shared_ptr<Client> Client::Wrap(Plugin plugin, PJRT_Client* raw,
                                      Owner keeper) {
   if (raw == nullptr) throw std::invalid_argument("The PJRT_Client is null.");
-  [[maybe_unused]] static const int registered = std::atexit(AwaitDrops);
   return std::shared_ptr<Client>(new Client(plugin, raw, std::move(keeper)));
 }
 
@@ -170,9 +131,7 @@ Client::Client(Plugin plugin, PJRT_Client* raw, Owner keeper)
   }
 }
 
-Client::~Client() {
-  if (keeper_ && IsInCallback()) DropOnNewThread(std::move(keeper_));
-}
+Client::~Client() { DropOffPluginThreads(std::move(keeper_)); }
 
 bool Client::Imports(const Device& device) const {
   if (!IsAddressable(device.location)) return false;

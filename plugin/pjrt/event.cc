@@ -1,12 +1,49 @@
 #include "plugin/pjrt/event.h"
 
+#include <pthread.h>
+
+#include <atomic>
+#include <cstdlib>
 #include <memory>
+#include <system_error>
+#include <thread>
 #include <utility>
 
 namespace xla_bridge::pjrt {
 namespace {
 
+// A result is ready a moment before its work has let go of everything, so even
+// a program that awaits its results needs exit to wait this long at most.
+constexpr std::chrono::seconds kExitPatience{2};
+
 thread_local int callback_depth = 0;
+std::atomic<int> queued_work{0};
+
+bool InstallHooks() {
+  // A child has none of the threads that would end its parent's work.
+  pthread_atfork(nullptr, nullptr, [] { queued_work = 0; });
+  return std::atexit([] { AwaitQueuedWork(kExitPatience); }) == 0;
+}
+
+// Counts as queued work until it has let go of what the work needs.
+class Work {
+ public:
+  explicit Work(Owner needed) : needed_(std::move(needed)) {
+    [[maybe_unused]] static const bool installed = InstallHooks();
+    ++queued_work;
+  }
+  Work(const Work&) = delete;
+  Work& operator=(const Work&) = delete;
+  ~Work() {
+    needed_.reset();
+    --queued_work;
+  }
+
+  void Leak() { new Owner(std::move(needed_)); }
+
+ private:
+  Owner needed_;
+};
 
 struct Held {
   Plugin plugin;
@@ -38,13 +75,25 @@ void Event::Hold(Owner owner) const {
   held.release();  // NOLINT(bugprone-unused-return-value): OnReady has it.
 }
 
-void Event::HoldOrAwait(const Owner& owner) const {
+void Event::TrackWork(Owner needed) const {
+  const Owner work = std::make_shared<Work>(std::move(needed));
   try {
-    Hold(owner);
+    Hold(work);
   } catch (const PluginError& error) {
     if (error.code() != Code::kUnimplemented) Plugin::Report(error);
     plugin().CallOrReport(c_api::Event_Await{{}, event_.get()});
   }
+}
+
+bool AwaitQueuedWork(std::chrono::milliseconds patience) {
+  const auto start = std::chrono::steady_clock::now();
+  while (queued_work > 0) {
+    const auto waited = std::chrono::steady_clock::now() - start;
+    if (std::chrono::ceil<std::chrono::milliseconds>(waited) > patience)
+      return false;
+    std::this_thread::sleep_for(std::chrono::milliseconds(1));
+  }
+  return true;
 }
 
 void DropInCallback(Owner owner) {
@@ -53,6 +102,16 @@ void DropInCallback(Owner owner) {
   --callback_depth;
 }
 
-bool IsInCallback() { return callback_depth > 0; }
+void DropOffPluginThreads(Owner owner) {
+  if (!owner || callback_depth == 0) return;
+  auto* work = new Work(std::move(owner));
+  try {
+    std::thread([work] { delete work; }).detach();
+  } catch (const std::system_error& error) {
+    Plugin::Report(error);
+    work->Leak();
+    delete work;
+  }
+}
 
 }  // namespace xla_bridge::pjrt

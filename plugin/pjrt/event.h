@@ -3,6 +3,8 @@
 #ifndef PLUGIN_PJRT_EVENT_H_
 #define PLUGIN_PJRT_EVENT_H_
 
+#include <chrono>
+
 #include "plugin/dlpack/tensor.h"
 #include "plugin/pjrt/plugin.h"
 
@@ -22,8 +24,9 @@ class Event {
   // then. If it throws, it has kept nothing.
   void Hold(Owner owner) const;
 
-  // As Hold, but blocks instead if the plugin cannot call back.
-  void HoldOrAwait(const Owner& owner) const;
+  // As Hold, for the event that ends a run or a copy. Blocks instead if the
+  // plugin cannot call back.
+  void TrackWork(Owner needed) const;
 
  private:
   const Plugin& plugin() const { return event_.get_deleter().plugin; }
@@ -31,11 +34,17 @@ class Event {
   Unique<PJRT_Event, c_api::Event_Destroy> event_;
 };
 
+// Waits for the runs and copies that have been queued on any client. Returns
+// whether all have ended. Call it before exit, whose static destructors free
+// the code that the CPU plugin is running.
+bool AwaitQueuedWork(std::chrono::milliseconds patience);
+
 // Drops `owner` from a plugin's callback.
 void DropInCallback(Owner owner);
 
-// Whether this thread is inside DropInCallback, and so may be a plugin's own.
-bool IsInCallback();
+// Drops `owner`, whose destructor joins a plugin's threads. Inside a callback
+// this may be one of them, so a new thread does it.
+void DropOffPluginThreads(Owner owner);
 
 }  // namespace xla_bridge::pjrt
 

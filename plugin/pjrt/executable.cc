@@ -222,7 +222,7 @@ std::vector<Buffer> Executable::Run(const std::vector<Buffer*>& arguments,
 
   // Nothing below throws a plugin's error: the results are now the only copy of
   // what was donated.
-  Event(plugin, done).HoldOrAwait(queued);
+  Event(plugin, done).TrackWork(queued);
   std::vector<Buffer> results;
   results.reserve(outputs.size());
   for (size_t i = 0; i < outputs.size(); ++i) {

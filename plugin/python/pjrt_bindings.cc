@@ -3,6 +3,7 @@
 #include <nanobind/stl/map.h>
 #include <nanobind/stl/variant.h>
 
+#include <chrono>
 #include <cstring>
 #include <exception>
 #include <memory>
@@ -10,6 +11,7 @@
 
 #include "plugin/pjrt/buffer.h"
 #include "plugin/pjrt/client.h"
+#include "plugin/pjrt/event.h"
 #include "plugin/pjrt/executable.h"
 #include "plugin/pjrt/hand_off.h"
 #include "plugin/python/bindings.h"
@@ -57,6 +59,16 @@ void TranslateError(const std::exception_ptr& thrown, void* /*payload*/) {
     Raise(nb::module_::import_("xla_bridge._errors")
               .attr("LoanError")(error.what()));
   }
+}
+
+// However long it takes, unless the user interrupts it.
+void FinishQueuedWork() {
+  constexpr std::chrono::milliseconds kBetweenSignalChecks{50};
+  while (PyErr_CheckSignals() == 0) {
+    const nb::gil_scoped_release unlocked;
+    if (pjrt::AwaitQueuedWork(kBetweenSignalChecks)) return;
+  }
+  throw nb::python_error();
 }
 
 std::string_view View(const nb::bytes& bytes) {
@@ -203,6 +215,8 @@ void BindExecutable(nb::module_& m) {
 
 void BindPjrt(nb::module_& m) {
   nb::register_exception_translator(TranslateError);
+  nb::module_::import_("atexit").attr("register")(
+      nb::cpp_function(FinishQueuedWork));
   BindClient(m);
   BindBuffer(m);
   BindExecutable(m);

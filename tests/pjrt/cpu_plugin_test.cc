@@ -188,6 +188,7 @@ void RunAll() {
   OtherCodesBufferIsLentButNeverTaken(client);
   BadArgumentsAreErrors(client, twice);
   CapsuleKeepsItsClientAlive(plugin);
+  CHECK(AwaitQueuedWork(std::chrono::seconds(10)));
 }
 
 }  // namespace

@@ -123,6 +123,7 @@ void RunAll() {
   StridedAndMisalignedDeviceTensorsAreCopied(client);
   CopiesAndTransfersAreFinishedAndCounted(client);
   CopyOfAnotherOrderIsRowMajor(client);
+  CHECK(AwaitQueuedWork(std::chrono::seconds(10)));
   CHECK(StandInLiveErrors() == 0);
 }
 

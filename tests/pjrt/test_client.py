@@ -11,6 +11,7 @@ import weakref
 
 import jax
 import numpy as np
+import pytest
 from absl.testing import parameterized
 
 import xla_bridge as xb
@@ -162,6 +163,7 @@ def test_exit_is_clean_with_work_queued():
 
 
 @needs_cpu_plugin
+@pytest.mark.private_api
 def test_manual_runs():
     (example,) = re.findall(
         r"```python\n(.*?)```", (processes.ROOT / "docs/pjrt.md").read_text(), re.DOTALL

@@ -2,7 +2,6 @@
 
 import concurrent.futures
 import contextlib
-import io
 import threading
 import time
 
@@ -11,6 +10,7 @@ import numpy as np
 import pytest
 import torch
 from absl.testing import parameterized
+from jaxlib.mlir.dialects import stablehlo
 
 import xla_bridge as xb
 from tests.doubles.standin import needs_cpu_plugin
@@ -47,10 +47,10 @@ class RunTest(parameterized.TestCase):
             assert_holds(xb.to_numpy(result), expected)
 
     def test_runs_bytecode(self):
-        bytecode = io.BytesIO()
-        jax.jit(lambda x: -x).lower(MATRIX).compiler_ir().operation.write_bytecode(bytecode)
-        (result,) = plugins.cpu_client().compile(bytecode.getvalue())(own(MATRIX + 1))
-        assert_holds(np.from_dlpack(result), -(MATRIX + 1))
+        bytecode = stablehlo.serialize_portable_artifact_str(DOUBLE, "1.0.0")
+        self.assertStartsWith(bytecode, b"ML\xefR")
+        (result,) = plugins.cpu_client().compile(bytecode)(own())
+        assert_holds(np.from_dlpack(result), 2 * MATRIX)
 
     def test_signature_knows_every_dtype(self):
         names = {"bool": "i1", "complex64": "complex<f32>", "complex128": "complex<f64>"}
@@ -159,8 +159,8 @@ class RunTest(parameterized.TestCase):
 
 
 class DonationTest(parameterized.TestCase):
-    @pytest.mark.private_api
     @parameterized.parameters(*FRAMEWORKS)
+    @pytest.mark.private_api
     def test_moved_tensor_is_updated_in_its_own_memory(self, framework):
         tensor = make(framework, MATRIX)
         where = pointer(tensor)
