@@ -33,6 +33,14 @@ class ApiHead(ctypes.Structure):
     )
 
 
+class ReusingProducer(capsules.Producer):
+    """Overwrites its memory as soon as it is released, as a caching allocator may."""
+
+    def _delete(self, managed):
+        self.array[...] = -1
+        super()._delete(managed)
+
+
 @functools.cache
 def started(platform):
     plugin = standin.StandIn(platform)
@@ -49,10 +57,10 @@ class Base(parameterized.TestCase):
         (device,) = (d for d in self.client.devices if d.hardware_id == hardware_id)
         return self.client.from_dlpack(array, device=device, copy=True)
 
-    def foreign(self, array, hardware_id=5):
+    def foreign(self, array, hardware_id=5, cls=capsules.Producer):
         """Another library's float32 tensor on the device."""
         data = array.ctypes.data | DEVICE_BIT
-        return capsules.Producer(array, data=data, device_type=self.type, device_id=hardware_id)
+        return cls(array, data=data, device_type=self.type, device_id=hardware_id)
 
     def events(self, *kinds):
         return [event for event in self.plugin.take_log() if event[0] in kinds]
@@ -222,11 +230,10 @@ class LoanTest(Base):
     def test_memory_is_released_only_after_the_work_that_reads_it(self, donate):
         self.start("cuda")
         program = self.client.compile(SLOW_COPY)
-        producer = self.foreign(aligned(MATRIX))
+        producer = self.foreign(aligned(MATRIX), cls=ReusingProducer)
         (result,) = program(self.client.from_dlpack(producer, donate=donate))
-        self.assertTrue(eventually(lambda: producer.deletions == 1, seconds=60))
-        producer.array[...] = -1  # As the lender's allocator would reuse it.
         assert_holds(xb.to_numpy(result), MATRIX)
+        self.assertTrue(eventually(lambda: producer.deletions == 1))
 
     def test_result_keeps_the_memory_that_was_moved_in(self):
         self.start("cuda")
