@@ -7,7 +7,7 @@ import sys
 from benchmarks import memory
 from benchmarks.measure import measure
 
-SUITES = ("sharing", "donation", "gpu")
+SUITES = ("sharing", "copies", "donation", "shards", "loading", "gpu")
 
 
 def main() -> None:

@@ -3,15 +3,17 @@
 import dataclasses
 import gc
 import statistics
+import sys
 import time
 from collections.abc import Callable
 
-Work = Callable[[], object]
+Work = Callable[..., object]
 
 # Each side gets about this long per round, and the sides take turns, so that a slow spell of the
 # machine falls on all of them.
 _SLICE_SECONDS = 0.02
 _ROUNDS = 21
+_MOST_PREPARED = 1000
 
 
 @dataclasses.dataclass
@@ -22,6 +24,7 @@ class Case:
         peers: By name. The ratio is taken against the fastest.
         target: The ratio that the project aims for.
         floor: The least that the work could cost: the bare calls, or a plain copy.
+        prepare: If given, runs before each call, untimed, and the call takes its result.
     """
 
     name: str
@@ -29,6 +32,7 @@ class Case:
     peers: dict[str, Work]
     target: float | None = None
     floor: Work | None = None
+    prepare: Work | None = None
 
 
 @dataclasses.dataclass
@@ -44,19 +48,25 @@ class Result:
     floor: float | None
 
 
-def _seconds_per_call(work: Work, calls: int) -> float:
-    start = time.perf_counter()
-    for _ in range(calls):
-        work()
+def _seconds_per_call(work: Work, calls: int, prepare: Work | None) -> float:
+    if prepare is None:
+        start = time.perf_counter()
+        for _ in range(calls):
+            work()
+    else:
+        inputs = [prepare() for _ in range(calls)]
+        start = time.perf_counter()
+        for each in inputs:
+            work(each)
     return (time.perf_counter() - start) / calls
 
 
-def _calls_per_slice(work: Work) -> int:
-    work()  # Compiles and fills caches.
+def _calls_per_slice(work: Work, prepare: Work | None) -> int:
+    _seconds_per_call(work, 1, prepare)  # Compiles and fills caches.
     calls = 1
-    while (seconds := _seconds_per_call(work, calls)) * calls < _SLICE_SECONDS / 10:
+    while (seconds := _seconds_per_call(work, calls, prepare)) * calls < _SLICE_SECONDS / 10:
         calls *= 10
-    return max(1, round(_SLICE_SECONDS / seconds))
+    return max(1, min(round(_SLICE_SECONDS / seconds), _MOST_PREPARED if prepare else sys.maxsize))
 
 
 def measure(case: Case) -> Result:
@@ -64,12 +74,12 @@ def measure(case: Case) -> Result:
     sides = {"ours": case.ours, **case.peers}
     if case.floor is not None:
         sides["floor"] = case.floor
-    calls = {name: _calls_per_slice(work) for name, work in sides.items()}
+    calls = {name: _calls_per_slice(work, case.prepare) for name, work in sides.items()}
     times: dict[str, list[float]] = {name: [] for name in sides}
     gc.collect()
     for _ in range(_ROUNDS):
         for name, work in sides.items():
-            times[name].append(_seconds_per_call(work, calls[name]))
+            times[name].append(_seconds_per_call(work, calls[name], case.prepare))
     medians = {name: statistics.median(samples) for name, samples in times.items()}
     peer = min(case.peers, key=medians.__getitem__)
     ratio = statistics.median(p / o for p, o in zip(times[peer], times["ours"], strict=True))

@@ -29,8 +29,9 @@ def cases() -> Iterator[Case]:
     )
     yield Case(
         "200 pending torch_xla leaves to JAX",
-        lambda: xb.to_jax([leaf + 1 for leaf in leaves]),
-        {"leaf by leaf": lambda: [_sync_and_export(t) for t in [leaf + 1 for leaf in leaves]]},
+        xb.to_jax,
+        {"leaf by leaf": lambda tree: [_sync_and_export(tensor) for tensor in tree]},
         target=5,
-        floor=lambda: torch_xla._XLAC._xla_sync_multi([t + 1 for t in leaves], [], True, True),
+        floor=lambda tree: torch_xla._XLAC._xla_sync_multi(tree, [], True, True),
+        prepare=lambda: [leaf + 1 for leaf in leaves],
     )

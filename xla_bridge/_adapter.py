@@ -165,7 +165,7 @@ class Adapter:
         raise NotImplementedError
 
     def peeker(self, cls: type) -> Callable[[Any], Any] | None:
-        """Returns the `peek` of the native route for exactly `cls`; see plugin/python/route.cc."""
+        """Returns the `peek` of the native route for exactly `cls`; see plugin/python/batch.cc."""
         return None
 
     def is_traced(self, value: Any) -> bool:
@@ -257,6 +257,10 @@ class Adapter:
     def intakes(self) -> list[_core.Intake]:
         """Returns how the native route adopts host tensors, for each CPU id."""
         return []
+
+    def spread(self, device: Any, shape: tuple[int, ...]) -> _core.Spread | None:
+        """Returns what `arrange` would for the native route, if all is on CPU devices."""
+        return None
 
     def adopt(self, tensor: _core.Tensor, tenure: Tenure) -> Any:
         """Returns a view of `tensor`, which fits `capabilities` and is on one of `devices`."""

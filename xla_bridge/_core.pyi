@@ -83,7 +83,9 @@ def call_unless(guard: Callable[[], bool], action: Callable[[], Any], /) -> Any:
 
 def check_allocatable(nbytes: int, /) -> None: ...
 def allocate(dtype: str, shape: Sequence[int], /) -> Tensor: ...
-def copy_into(source: Tensor, target: Tensor, /) -> bool: ...
+def copy_into(
+    source: Tensor, target: Tensor, /, *, task_bytes: int = ..., portable: bool = False
+) -> bool: ...
 def scan(source: Tensor, facts: int, /) -> int: ...
 
 class Platform:
@@ -216,6 +218,16 @@ class Intake:
     def by_exchange(tensor_type: type, /) -> Intake | None: ...
     def adopt(self, tensor: Tensor, /) -> Any: ...
 
+class Spread:
+    """Blocks, each as (CPU id, starts, extents), and what joins their results."""
+
+    def __init__(
+        self,
+        blocks: Sequence[tuple[int, Sequence[int], Sequence[int]]],
+        assemble: Callable[[list[Any]], Any],
+        /,
+    ) -> None: ...
+
 class Route:
     """The hot loop; see plugin/python/route.cc."""
 
@@ -226,6 +238,7 @@ class Route:
         intakes: Sequence[Intake],
         keeps_cpu_ids: bool,
         narrows: Callable[[], bool],
+        spread: Callable[[Any, tuple[int, ...]], Spread | None],
         general: Callable[[Tree, list[Any], list[int], Any, Request], Any],
         /,
     ) -> None: ...

@@ -25,6 +25,7 @@ def route_to(target: Adapter) -> Route:
         target.intakes(),
         target.keeps_cpu_ids,
         target.narrows,
+        target.spread,
         general,
     ).hand_off
 

@@ -1,43 +1,16 @@
 #include "plugin/copy/copy.h"
 
+#include <algorithm>
+#include <atomic>
 #include <stdexcept>
 
 #include "plugin/copy/allocation.h"
-#include "plugin/copy/conversion.h"
-#include "plugin/copy/loop_nest.h"
+#include "plugin/copy/parallel.h"
+#include "plugin/copy/traversal.h"
 #include "plugin/dlpack/platform.h"
 
 namespace xla_bridge {
 namespace {
-
-// Returns whether a value changed. With kWrite false it only looks.
-template <typename Conversion, bool kWrite>
-bool Traverse(LoopNest nest, const std::byte* source, std::byte* target) {
-  using From = typename Conversion::From;
-  using To = typename Conversion::To;
-  const Loop row = nest.TakeInnermost();
-  decltype(Conversion::Changes(From{})) changed = 0;
-  const auto run = [&](int64_t from, int64_t to, int64_t step) {
-    auto row_changed = changed;
-    for (int64_t i = 0, count = row.count; i < count; ++i) {
-      const auto value = Load<From>(source + from + i * step);
-      row_changed |= Conversion::Changes(value);
-      if constexpr (kWrite) {
-        Store(target + to + i * sizeof(To), Conversion::Apply(value));
-      }
-    }
-    changed = row_changed;
-  };
-  nest.ForEach([&](int64_t from, int64_t to) {
-    // A constant step lets the compiler vectorize.
-    if (row.source_step == sizeof(From)) {
-      run(from, to, sizeof(From));
-    } else {
-      run(from, to, row.source_step);
-    }
-  });
-  return changed != 0;
-}
 
 void CheckOnHost(const TensorInfo& info) {
   CheckHasData(info);
@@ -47,9 +20,7 @@ void CheckOnHost(const TensorInfo& info) {
   }
 }
 
-}  // namespace
-
-bool CopyInto(const TensorInfo& source, const TensorInfo& target) {
+void CheckFits(const TensorInfo& source, const TensorInfo& target) {
   CheckOnHost(source);
   CheckOnHost(target);
   if (target.shape != source.shape || !target.IsRowMajor() ||
@@ -59,31 +30,74 @@ bool CopyInto(const TensorInfo& source, const TensorInfo& target) {
     throw std::invalid_argument(
         "The target of a copy does not fit its source.");
   }
-  if (source.size() == 0) return true;
-  const auto nest = LoopNest::ForCopy(source, target.dtype.itemsize());
-  const bool changed = WithConversion(source.dtype, target.dtype, [&](auto c) {
-    return Traverse<decltype(c), true>(nest, source.data, target.data);
-  });
-  return !changed || source.dtype.is_bool();
 }
 
-Reasons Scan(const TensorInfo& source, Reasons facts) {
+// Runs every task of `count` traversals. `changed(i)` is called, on any thread,
+// if traversal `i` met a value that its conversion changes.
+template <typename Changed>
+void RunAll(const Traversal* traversals, size_t count, const Tuning& tuning,
+            Changed changed) {
+  int64_t nbytes = 0;
+  for (size_t i = 0; i < count; ++i) nbytes += traversals[i].nbytes();
+  const int threads = ThreadsFor(nbytes / tuning.task_bytes);
+  if (threads == 1) {
+    for (size_t i = 0; i < count; ++i) {
+      if (traversals[i].Run(0, traversals[i].tasks())) changed(i);
+    }
+    return;
+  }
+  std::vector<int64_t> ends(count);  // Of each traversal's tasks, among all.
+  for (size_t i = 0; i < count; ++i) {
+    ends[i] = (i > 0 ? ends[i - 1] : 0) + traversals[i].tasks();
+  }
+  ParallelFor(ends.back(), threads, [&](int64_t task) {
+    const size_t i =
+        std::upper_bound(ends.begin(), ends.end(), task) - ends.begin();
+    const int64_t own = task - (ends[i] - traversals[i].tasks());
+    if (traversals[i].Run(own, own + 1)) changed(i);
+  });
+}
+
+bool RunOne(const Traversal& traversal, const Tuning& tuning) {
+  std::atomic<bool> changed{false};
+  RunAll(&traversal, 1, tuning, [&](size_t /*index*/) { changed = true; });
+  return changed;
+}
+
+}  // namespace
+
+void CopyAll(std::vector<CopyJob>& jobs, const Tuning& tuning) {
+  std::vector<Traversal> traversals;
+  traversals.reserve(jobs.size());
+  for (const CopyJob& job : jobs) {
+    CheckFits(*job.source, *job.target);
+    traversals.push_back(Traversal::ForCopy(*job.source, *job.target, tuning));
+  }
+  RunAll(traversals.data(), jobs.size(), tuning, [&](size_t i) {
+    if (jobs[i].source->dtype.is_bool()) return;
+    __atomic_store_n(&jobs[i].overflowed, true, __ATOMIC_RELAXED);
+  });
+}
+
+bool CopyInto(const TensorInfo& source, const TensorInfo& target,
+              const Tuning& tuning) {
+  CheckFits(source, target);
+  return !RunOne(Traversal::ForCopy(source, target, tuning), tuning) ||
+         source.dtype.is_bool();
+}
+
+Reasons Scan(const TensorInfo& source, Reasons facts, const Tuning& tuning) {
   facts &= source.dtype.is_bool()   ? kBoolBytes
            : source.dtype.is_wide() ? kOverflow
                                     : Reasons{0};
-  if (facts == 0 || source.size() == 0) return 0;
+  if (facts == 0) return 0;
   CheckOnHost(source);
-  const auto nest = LoopNest::ForScan(source);
+  const Traversal traversal = Traversal::ForScan(source, tuning);
   // Overlapping strides can name more elements than any machine could visit.
-  const int64_t nbytes = nest.size() * source.dtype.itemsize();
-  if (static_cast<size_t>(nbytes) > source.Extent().size()) {
-    CheckAllocatable(nbytes);
+  if (static_cast<size_t>(traversal.nbytes()) > source.Extent().size()) {
+    CheckAllocatable(traversal.nbytes());
   }
-  const bool changed =
-      WithConversion(source.dtype, source.dtype.Narrowed(), [&](auto c) {
-        return Traverse<decltype(c), false>(nest, source.data, nullptr);
-      });
-  return changed ? facts : 0;
+  return RunOne(traversal, tuning) ? facts : 0;
 }
 
 }  // namespace xla_bridge

@@ -3,20 +3,44 @@
 #ifndef PLUGIN_COPY_COPY_H_
 #define PLUGIN_COPY_COPY_H_
 
+#include <cstdint>
+#include <vector>
+
 #include "plugin/dlpack/planner.h"
 #include "plugin/dlpack/tensor_info.h"
 
 namespace xla_bridge {
 
-// Writes the elements of `source` to `target`, a writable row-major tensor of
-// the same shape whose dtype is the source's or its narrowed one; throws
-// std::invalid_argument otherwise. Bools become 0 or 1. Narrowing casts as JAX
-// does, and the result is false if it changed an integer or made a finite
-// float infinite.
-bool CopyInto(const TensorInfo& source, const TensorInfo& target);
+// How the work is done. Tests vary it to reach every kernel with small inputs.
+struct Tuning {
+  // The share of one thread at a time. It is a huge page, so that two threads
+  // seldom wait for the same one to be cleared. Less work starts no thread.
+  int64_t task_bytes = int64_t{2} << 20;
+  // Use only the instructions that every processor of the architecture has.
+  bool portable = false;
+};
+
+struct CopyJob {
+  const TensorInfo* source;
+  // Writable and row-major, with the source's shape, and its dtype or its
+  // narrowed one.
+  const TensorInfo* target;
+  // Set if narrowing changed an integer or made a finite float infinite.
+  bool overflowed = false;
+};
+
+// Writes each source's elements to its target, on several threads if there is
+// enough to do. Bools become 0 or 1, and narrowing casts as JAX does. Throws
+// std::invalid_argument, before it writes, if a target does not fit.
+void CopyAll(std::vector<CopyJob>& jobs, const Tuning& tuning = {});
+
+// CopyAll for one job. Returns false if it overflowed.
+bool CopyInto(const TensorInfo& source, const TensorInfo& target,
+              const Tuning& tuning = {});
 
 // Returns those of `facts` (kBoolBytes, kOverflow) that hold for `source`.
-Reasons Scan(const TensorInfo& source, Reasons facts);
+Reasons Scan(const TensorInfo& source, Reasons facts,
+             const Tuning& tuning = {});
 
 }  // namespace xla_bridge
 

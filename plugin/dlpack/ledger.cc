@@ -104,15 +104,10 @@ std::vector<LedgerEntry> LedgerSnapshot::Overlapping(ByteRange bytes) const {
   return found;
 }
 
-void CountHandOff(Action action, int64_t nbytes) {
+void CountHandOffs(Action action, Tally tally) {
   Ledger& ledger = GetLedger();
   const std::lock_guard lock(ledger.mutex);
-  Tally& tally = ledger.stats.by_action.at(static_cast<size_t>(action));
-  ++tally.count;
-  // A broadcast can claim nearly 2^63 bytes.
-  if (__builtin_add_overflow(tally.nbytes, nbytes, &tally.nbytes)) {
-    tally.nbytes = INT64_MAX;
-  }
+  ledger.stats.by_action.at(static_cast<size_t>(action)) += tally;
 }
 
 Stats GetStats() {

@@ -44,6 +44,14 @@ class LedgerSnapshot {
 struct Tally {
   int64_t count = 0;
   int64_t nbytes = 0;
+
+  Tally& operator+=(Tally other) {
+    count += other.count;
+    // A broadcast can claim nearly 2^63 bytes.
+    if (__builtin_add_overflow(nbytes, other.nbytes, &nbytes))
+      nbytes = INT64_MAX;
+    return *this;
+  }
 };
 
 struct Stats {
@@ -52,7 +60,10 @@ struct Stats {
 };
 
 // `action` is not kRefuse.
-void CountHandOff(Action action, int64_t nbytes);
+void CountHandOffs(Action action, Tally tally);
+inline void CountHandOff(Action action, int64_t nbytes) {
+  CountHandOffs(action, {1, nbytes});
+}
 
 Stats GetStats();
 

@@ -87,11 +87,16 @@ void BindCopies(nb::module_& m) {
   m.def("allocate", [](std::string_view dtype, const Dims& shape) {
     return Allocate(DType::FromName(dtype), shape);
   });
-  m.def("copy_into", [](const Tensor& source, const Tensor& target) {
-    const ReleaseGilFor unlocked(source.info().nbytes());
-    AdviseHugePages(target.info().Extent());
-    return CopyInto(source.info(), target.info());
-  });
+  m.def(
+      "copy_into",
+      [](const Tensor& source, const Tensor& target, int64_t task_bytes,
+         bool portable) {
+        const ReleaseGilFor unlocked(source.info().nbytes());
+        AdviseHugePages(target.info().Extent());
+        return CopyInto(source.info(), target.info(), {task_bytes, portable});
+      },
+      nb::arg(), nb::arg(), nb::kw_only(), "task_bytes"_a = Tuning().task_bytes,
+      "portable"_a = false);
   m.def("scan", [](const Tensor& source, Reasons facts) {
     const ReleaseGilFor unlocked(source.info().nbytes());
     return Scan(source.info(), facts);

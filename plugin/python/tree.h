@@ -20,7 +20,7 @@ namespace xla_bridge {
 struct TensorType {
   nanobind::object type;
   std::string framework;
-  nanobind::object peek;  // See route.cc. None if there is no fast path.
+  nanobind::object peek;  // See batch.cc. None if there is no fast path.
   Access access;          // The most that a loan of one allows.
   const DLPackExchangeAPI* exchange_api;
 };

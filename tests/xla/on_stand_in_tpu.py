@@ -37,7 +37,7 @@ def test_staged_both_ways_on_the_same_hardware(index):
         xb.to_jax(tensor, copy=False)
     array = xb.to_jax(tensor)
     # torch_xla numbers devices in the plugin's local order, which is the reverse of their ids.
-    assert torch_xla.real_devices([f"xla:{index}"]) == [f"TPU:{3 - index}"]
+    assert torch_xla.real_devices()[index] == f"TPU:{3 - index}"
     assert array.device.local_hardware_id == standin.HARDWARE_IDS[3 - index]
     assert_holds(array, ramp(3, 4) * 2)
     back = xb.to_torch_xla(array + 1)

@@ -25,7 +25,7 @@ from xla_bridge._adapter import (
 )
 from xla_bridge._errors import InvalidTensorError
 from xla_bridge.frameworks import numpy as numpy_framework
-from xla_bridge.frameworks.jax import devices, moves, private, repair, shardings
+from xla_bridge.frameworks.jax import blanks, devices, moves, private, repair, shardings
 from xla_bridge.frameworks.jax.source import JaxSource, describe
 
 # jax.numpy has the float6 types in releases whose backends do not.
@@ -158,23 +158,29 @@ class Jax(Adapter):
             intakes.append(devices.intake((CPU, len(intakes)), None))
         return intakes
 
+    def spread(self, device: Any, shape: tuple[int, ...]) -> _core.Spread | None:
+        is_own = isinstance(device, jax.sharding.Sharding | jax.Device)
+        return shardings.spread(device, shape) if is_own else None
+
     def adopt(self, tensor: _core.Tensor, tenure: Tenure) -> Any:
         info = tensor.info
-        if tenure == "move" and (array := moves.find(info)) is not None:
-            if devices.locate(*array.devices(), array.sharding.memory_kind) == (
-                info.device,
-                self._kind,
-            ):
-                return moves.take_back(info)
+        place = info.device, self._kind
+        array = moves.find(info) if tenure == "move" else None
+        if (
+            array is not None
+            and devices.locate(*array.devices(), array.sharding.memory_kind) == place
+        ):
+            return moves.take_back(info)
         return devices.intake(info.device, self._kind).adopt(tensor)
 
     def snapshot(self, host: _core.Tensor, dtype: str, device: Device) -> Any:
         info = host.info
+        sharding = devices.sharding_on(device, self._kind)
+        if device[0] == CPU and self._kind is None and blanks.pays_off(info, dtype):
+            return blanks.filled_from(host, dtype, sharding)
         if not info.is_row_major or dtype != info.dtype or _core.scan(host, _core.BOOL_BYTES):
             host = host_copy(host, dtype)
-        return private.copy_in(
-            numpy_framework.as_array(host), devices.sharding_on(device, self._kind)
-        )
+        return private.copy_in(numpy_framework.as_array(host), sharding)
 
     def duplicate(self, value: Any, device: Device) -> Any:
         sharding = devices.sharding_on(device, self._kind)

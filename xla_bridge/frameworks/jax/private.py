@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -53,7 +53,7 @@ def jaxlib() -> Any:
         setattr(array, _HANDLE, array.clone())
         capsule = _jax.buffer_to_dlpack_managed_tensor(getattr(array, _HANDLE), None)
         copy = _put(_jax, numpy_framework.as_array(tensor), array.sharding)
-        array._replace_with(copy)
+        array._replace_with(type(copy)(copy.aval, copy.sharding, [copy], True, True))
         _jax.collect_garbage()
     except (AttributeError, ImportError, RuntimeError, TypeError):
         return None
@@ -159,6 +159,24 @@ def copy_in(host: Any, sharding: jax.sharding.Sharding) -> Any:
         if array.unsafe_buffer_pointer() == host.ctypes.data:
             array = jax.device_put(jax.numpy.copy(array), sharding)
         return array.block_until_ready()
+
+
+def assembler(
+    sharding: jax.sharding.Sharding, shape: tuple[int, ...]
+) -> Callable[[list[Any]], Any]:
+    """Returns what makes an array of shards that are known to fit, in the order of their devices."""
+    known: dict[Any, Any] = {}
+
+    def assemble(shards: list[Any]) -> Any:
+        dtype = shards[0].dtype
+        if dtype in known:
+            return type(shards[0])(known[dtype], sharding, shards, True, True)  # Skips the checks.
+        array = jax.make_array_from_single_device_arrays(shape, sharding, shards)
+        if jaxlib() is not None:
+            known[dtype] = array.aval
+        return array
+
+    return assemble
 
 
 def restore(array: Any, replacement: Any) -> bool:

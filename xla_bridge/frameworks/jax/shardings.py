@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import functools
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
+from xla_bridge import _core
 from xla_bridge._adapter import (
+    CPU,
     Adapter,
     Arrangement,
     Box,
@@ -21,7 +24,7 @@ from xla_bridge._adapter import (
     piece_for,
 )
 from xla_bridge._errors import ShardingError
-from xla_bridge.frameworks.jax import devices
+from xla_bridge.frameworks.jax import devices, private
 
 
 class Slot(NamedTuple):
@@ -49,11 +52,33 @@ def slots(sharding: jax.sharding.Sharding, shape: tuple[int, ...]) -> tuple[Slot
     )
 
 
-device_caches.append(slots.cache_clear)
-
-
 def assemble(sharding: jax.sharding.Sharding, shape: tuple[int, ...], arrays: list[Any]) -> Any:
     return jax.make_array_from_single_device_arrays(shape, sharding, arrays)
+
+
+def _is_one_device(sharding: jax.sharding.Sharding, places: Sequence[Slot]) -> bool:
+    return sharding == devices.sharding_on(places[0].memory, places[0].kind)
+
+
+@functools.lru_cache(maxsize=1024)
+def spread(
+    where: jax.sharding.Sharding | jax.Device, shape: tuple[int, ...]
+) -> _core.Spread | None:
+    sharding = (
+        devices.sharding_on(devices.identify(where), None)
+        if isinstance(where, jax.Device)
+        else where
+    )
+    places = slots(sharding, shape)
+    if not places or any(place.memory[0] != CPU or place.kind for place in places):
+        return None
+    blocks = [(place.memory[1], *place.box) for place in places]
+    if _is_one_device(sharding, places):
+        return _core.Spread(blocks, operator.itemgetter(0))
+    return _core.Spread(blocks, private.assembler(sharding, shape))
+
+
+device_caches += [slots.cache_clear, spread.cache_clear]
 
 
 def arrange(
@@ -67,7 +92,7 @@ def arrange(
     is_own = target_for(None, keeps_own=True).is_home_of(source) and source.sharding() == sharding
     target = target_for(places[0].kind, keeps_own=is_own)
     pieces = [piece_for(source, place.box, place.memory, target) for place in places]
-    if sharding == devices.sharding_on(places[0].memory, places[0].kind):
+    if _is_one_device(sharding, places):
         return Arrangement(pieces)
 
     def join(arrays: list[Any]) -> Any:

@@ -105,7 +105,7 @@ class DTensorSource(Source):
         info = self._local.info
         if info.shape != self._box[1]:
             raise ShardingError(
-                f"its local shard has the shape {info.shape}, and its placements need {self._box[1]}"
+                f"its local shape is {info.shape}, and its placements need {self._box[1]}"
             )
         super().__init__(
             adapter, tensor, _core.TensorInfo(0, info.device, info.dtype, tensor.shape)

@@ -54,11 +54,19 @@ def empty_out(tensor: torch.Tensor) -> None:
         tensor.set_()
 
 
+def _compute_xla(tensors: list[torch.Tensor]) -> tuple[str, list[Any]]:
+    from xla_bridge.frameworks.torch_xla import source
+
+    return "torch_xla", source.capsules_of(tensors)
+
+
 def peek(tensor: torch.Tensor) -> Any:
     """The `peek` of the native route."""
+    if not tensor.is_cpu:
+        return _compute_xla if tensor.is_xla else None
     if tensor.dtype not in _REAL and (tensor.dtype not in _NAMES or tensor.is_conj()):
         return None
-    if tensor.is_neg() or not tensor.is_cpu:
+    if tensor.is_neg():
         return None
     held = tensor.untyped_storage()
     return (

@@ -14,8 +14,8 @@ from xla_bridge import _core, frameworks
 from xla_bridge._adapter import CPU, HOST, Adapter, Arrangement, Device, Source, StreamFor, Tenure
 from xla_bridge._errors import DeviceError
 from xla_bridge.frameworks.torch.source import DTYPES
-from xla_bridge.frameworks.torch_xla import devices, private
-from xla_bridge.frameworks.torch_xla.source import COPIED_DTYPES, XlaSource
+from xla_bridge.frameworks.torch_xla import devices
+from xla_bridge.frameworks.torch_xla.source import COPIED_DTYPES, XlaSource, compute
 
 _INTAKE = _core.Intake.of_capsules(dlpack.from_dlpack)
 
@@ -42,14 +42,10 @@ class TorchXla(Adapter):
         return XlaSource(self, value)
 
     def prepare(self, sources: Sequence[Source]) -> None:
-        by_device: dict[torch.device, list[XlaSource]] = {}
-        for source in sources:
-            assert isinstance(source, XlaSource)
-            by_device.setdefault(source.tensor.device, []).append(source)
-        for group in by_device.values():
-            private.materialize([source.tensor for source in group])
-            for source in group:
-                source.settle()
+        pending = [source for source in sources if isinstance(source, XlaSource)]
+        compute(source.tensor for source in pending)
+        for source in pending:
+            source.settle()
 
     def devices(self) -> Mapping[Device, Any]:
         return devices.by_hardware()

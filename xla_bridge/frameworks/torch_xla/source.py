@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import functools
+import os
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -11,13 +13,41 @@ import torch_xla.runtime as xr
 from torch_xla.utils import dlpack
 
 from xla_bridge import _core
-from xla_bridge._adapter import CPU, Adapter, Part, Source, box_of, relabel
+from xla_bridge._adapter import CPU, Adapter, Part, Source, box_of
 from xla_bridge.frameworks.torch import private as torch_private
 from xla_bridge.frameworks.torch import source as torch_source
 from xla_bridge.frameworks.torch_xla import devices, private
 
 # torch_xla holds these, but its DLPack does not know them.
 COPIED_DTYPES = ("float8_e4m3fn", "float8_e5m2")
+_COPIED = frozenset(torch_source.DTYPES[name] for name in COPIED_DTYPES)
+_RECASTING_FLAGS = ("XLA_USE_BF16", "XLA_DOWNCAST_BF16", "XLA_USE_32BIT_LONG")
+
+
+def _can_export() -> bool:
+    on_cpu = next(iter(devices.by_name().values()))[0] == CPU
+    # With these flags a buffer may have another dtype than its tensor.
+    is_recast = any(
+        os.environ.get(flag, "0").lower() not in ("0", "false") for flag in _RECASTING_FLAGS
+    )
+    return private.CAN_EXPORT and on_cpu and not is_recast and not xr.is_spmd()
+
+
+def compute(tensors: Iterable[torch.Tensor]) -> None:
+    """Runs one graph for the pending tensors on each device."""
+    by_device: dict[torch.device, list[torch.Tensor]] = {}
+    for tensor in tensors:
+        by_device.setdefault(tensor.device, []).append(tensor)
+    for group in by_device.values():
+        private.materialize(group)
+
+
+def capsules_of(tensors: list[torch.Tensor]) -> list[Any]:
+    """Computes `tensors`, and returns a capsule for each that can be shared."""
+    if not _can_export():
+        return [None] * len(tensors)
+    compute(tensors)
+    return [None if t.dtype in _COPIED else dlpack.to_dlpack(t) for t in tensors]
 
 
 class _DownloadedShard(Source):
@@ -41,21 +71,15 @@ class XlaSource(Source):
         dtype = torch_source.dtype_name(tensor.dtype)
         device = devices.identify(self.tensor.device)
         super().__init__(adapter, tensor, _core.TensorInfo(0, device, dtype, tensor.shape))
-        can_export = private.CAN_EXPORT and device[0] == CPU and not xr.is_spmd()
-        if not can_export or dtype in COPIED_DTYPES:
+        if not _can_export() or dtype in COPIED_DTYPES:
             self.facts = _core.NO_EXPORT
 
     def settle(self) -> None:
-        """Takes its buffer, right after `private.materialize`."""
+        """Takes its buffer, right after `compute`."""
         self.is_pending = False
-        if self.facts:
-            return
-        self._buffer = _core.take_capsule(dlpack.to_dlpack(self.tensor))
-        # Flags such as XLA_USE_BF16 make the buffer another dtype than the tensor.
-        if (self._buffer.info.dtype, self._buffer.info.shape) == (self.info.dtype, self.info.shape):
-            self.info = self._buffer.info.replace(device=self.info.device)
-        else:
-            self.facts = _core.NO_EXPORT
+        if not self.facts:
+            self._buffer = _core.take_capsule(dlpack.to_dlpack(self.tensor))
+            self.info = self._buffer.info
 
     @functools.cached_property
     def _parts(self) -> list[Part]:
@@ -84,7 +108,7 @@ class XlaSource(Source):
         return shardings.of_parts(self.parts(), self.info.shape)
 
     def export(self, stream: int | None) -> _core.Tensor:
-        return relabel(self._buffer, device=self.info.device)
+        return self._buffer
 
     def read(self) -> _core.Tensor:
         return torch_source.as_tensor(self.tensor.detach().cpu()) if self.facts else self._buffer
