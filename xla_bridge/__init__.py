@@ -22,8 +22,10 @@ from xla_bridge._errors import (
     NotATensorError,
 )
 from xla_bridge._explain import explain
+from xla_bridge._framework import Framework
 from xla_bridge._ledger import donation_blockers, stats
 from xla_bridge._protocol import Tensor, export, from_dlpack, to_dlpack
+from xla_bridge._registry import register_framework
 from xla_bridge._shards import from_shards, shards, to_dtensor
 
 __version__ = "0.1.0"
@@ -32,6 +34,7 @@ __all__ = [
     "BridgeError",
     "CopyRequiredError",
     "DeviceError",
+    "Framework",
     "InvalidTensorError",
     "LoanError",
     "NarrowingError",
@@ -48,6 +51,7 @@ __all__ = [
     "from_shards",
     "map_device",
     "pjrt",
+    "register_framework",
     "register_platform",
     "shards",
     "stats",

@@ -10,6 +10,7 @@ import functools
 import importlib
 import pkgutil
 import sys
+import threading
 from typing import Any
 
 from xla_bridge import _core
@@ -17,6 +18,8 @@ from xla_bridge._adapter import Adapter, Device
 from xla_bridge.frameworks import _producers
 
 _added_sources: list[Adapter] = []
+_registered: dict[str, Adapter] = {}
+_registering = threading.Lock()
 
 
 @functools.cache
@@ -26,12 +29,39 @@ def built_in_names() -> tuple[str, ...]:
 
 @functools.cache
 def named(name: str) -> Adapter:
+    if name in _registered:
+        return _registered[name]
     if name not in built_in_names():
-        raise ValueError(
-            f"There is no framework named {name!r}. Choose from {', '.join(built_in_names())}."
-        )
-    adapter: Adapter = importlib.import_module(f"{__name__}.{name}").ADAPTER
+        names = ", ".join((*built_in_names(), *_registered))
+        raise ValueError(f"There is no framework named {name!r}. Choose from {names}.")
+    try:
+        adapter: Adapter = importlib.import_module(f"{__name__}.{name}").ADAPTER
+    except ModuleNotFoundError as error:
+        if error.name != name:
+            raise
+        raise ModuleNotFoundError(
+            f"Cannot hand off to {name}, which is not installed. Install it, or choose another "
+            "target.",
+            name=name,
+        ) from None
     return adapter
+
+
+def register(adapter: Adapter, types: tuple[type, ...]) -> None:
+    """Adds a framework whose tensors are `types`.
+
+    The native table of types needs no update. Its row for a type that has no adapter has no fast
+    path, so every such value comes to `owner_of`.
+    """
+    owners = [(cls, _owner_of_type(cls)) for cls in types]  # This may import, so it takes no lock.
+    with _registering:
+        if adapter.name in (*built_in_names(), *_registered, _producers.ADAPTER.name):
+            raise ValueError(f"There is already a framework named {adapter.name!r}.")
+        for cls, owner in owners:
+            if owner is not None:
+                raise ValueError(f"{cls.__qualname__} is already a tensor type of {owner.name}.")
+        _registered[adapter.name] = adapter
+        _owner_of_type.cache_clear()
 
 
 def add_source(adapter: Adapter) -> None:
@@ -49,7 +79,8 @@ def _adapters_for(cls: type) -> list[Adapter]:
 
 @functools.lru_cache(maxsize=1024)
 def _owner_of_type(cls: type) -> Adapter | None:
-    return next((a for a in (*_added_sources, *_adapters_for(cls)) if a.owns(cls)), None)
+    adapters = *_added_sources, *_adapters_for(cls), *_registered.values()
+    return next((adapter for adapter in adapters if adapter.owns(cls)), None)
 
 
 def owner_of(value: Any) -> Adapter | None:
@@ -62,7 +93,7 @@ def owner_of(value: Any) -> Adapter | None:
 
 def identify_device(device: Any) -> Device | str | None:
     """Returns what a framework's device object stands for, or None if it is none."""
-    adapters = *_added_sources, *_adapters_for(type(device))
+    adapters = *_added_sources, *_adapters_for(type(device)), *_registered.values()
     return next(filter(None, (adapter.identify(device) for adapter in adapters)), None)
 
 

@@ -1,0 +1,174 @@
+"""The adapter for a framework that is declared as a public `Framework`."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from xla_bridge import _core
+from xla_bridge._adapter import (
+    CPU,
+    HOST,
+    Adapter,
+    Device,
+    Source,
+    StreamFor,
+    Tenure,
+    host_copy,
+    relabel,
+)
+from xla_bridge._errors import InvalidTensorError
+from xla_bridge._framework import Framework
+from xla_bridge.frameworks import _producers
+
+
+class Offer:
+    """The producer that a framework is given. Its memory is ready on that framework's stream."""
+
+    def __init__(self, tensor: _core.Tensor) -> None:
+        info = tensor.info
+        # An axis of one element may have any stride, and strict consumers check it all the same.
+        if info.is_row_major:
+            plain = _core.TensorInfo(
+                info.address, info.device, info.dtype, info.shape, access=info.access
+            )
+            tensor = tensor.view(plain)
+        self.tensor = tensor
+
+    def __dlpack_device__(self) -> Device:
+        return self.tensor.info.device
+
+    def __dlpack__(
+        self,
+        stream: int | None = None,
+        *,
+        max_version: tuple[int, int] | None = None,
+        dl_device: Device | None = None,
+        copy: bool | None = None,
+    ) -> Any:
+        if copy or dl_device not in (None, self.tensor.info.device):
+            raise BufferError("This producer only lends its memory, where it lies.")
+        if max_version is not None and max_version[0] >= 1:
+            return self.tensor.capsule(versioned=True)
+        # A legacy capsule has no flag. The planner has already held it against the framework.
+        return relabel(self.tensor, access="writable").capsule(versioned=False)
+
+
+class _DeclaredSource(Source):
+    """A tensor, read through the producer that its framework exported for it."""
+
+    def __init__(self, adapter: Declared, value: Any, exported: Source) -> None:
+        self._framework = adapter.framework
+        self._exported = exported
+        info = exported.info
+        super().__init__(
+            adapter, value, info.replace(access="read-only") if self._framework.read_only else info
+        )
+
+    def export(self, stream: int | None) -> _core.Tensor:
+        return self._exported.export(stream).view(self.info)
+
+    def make_ready(self, stream: int | None) -> None:
+        self._exported.make_ready(stream)
+
+    def read(self) -> _core.Tensor:
+        return self._exported.read()
+
+    def compact(self, dtype: str) -> Source:
+        return self._exported.compact(dtype)
+
+    def alias(self) -> Any:
+        return self.value
+
+    def commit(self) -> None:
+        self._exported.commit()
+
+    def retire(self) -> None:
+        if self._framework.retire is not None:
+            self._framework.retire(self.value)
+
+
+class Declared(Adapter):
+    def __init__(self, framework: Framework) -> None:
+        self.framework = framework
+        self.name = framework.name
+        self.capabilities = _core.Capabilities(
+            framework.name,
+            alignment=framework.alignment,
+            layouts=framework.strides,
+            dtypes=framework.dtypes,
+            honors_read_only=framework.honors_read_only,
+        )
+
+    def owns(self, cls: type) -> bool:
+        return issubclass(cls, self.framework.types)
+
+    def describe(self, value: Any, stream_for: StreamFor) -> Source:
+        export = self.framework.export
+        exported = value if export is None else export(value)
+        if not (_core.is_capsule(exported) or _producers.is_producer(exported)):
+            raise InvalidTensorError(
+                f"{self.name} exported it as a {type(exported).__name__}, which is neither a "
+                "DLPack producer nor a capsule. Give its Framework an export that returns one"
+            )
+        return _DeclaredSource(self, value, _producers.ADAPTER.describe(exported, stream_for))
+
+    def devices(self) -> Mapping[Device, Any]:
+        return super().devices() if self.framework.devices is None else self.framework.devices()
+
+    def identify(self, device: Any) -> Device | None:
+        known = self.devices().items()
+        return next((d for d, own in known if type(own) is type(device) and own == device), None)
+
+    def stream(self, device: Device) -> int | None:
+        if self.framework.stream is None or _core.host_can_read(device):
+            return None
+        home = self.place(device, None)
+        if not _core.can_address(home, device):
+            return None
+        return self.framework.stream(self.devices()[home])
+
+    def fence(self, device: Device) -> None:
+        if self.framework.fence is not None:
+            self.framework.fence(self._own_device(device))
+
+    def _own_device(self, device: Device) -> Any:
+        return self.devices()[self.place(device, device)]
+
+    def is_home_of(self, source: Source) -> bool:
+        # Its own tensor is adopted like any other, which detaches it, wherever that can be done.
+        return (
+            super().is_home_of(source)
+            and self.framework.retire is None
+            and not _core.host_can_read(source.info.device)
+            and source.info.device not in self.devices()
+        )
+
+    def adopt(self, tensor: _core.Tensor, tenure: Tenure) -> Any:
+        return self.framework.adopt(Offer(tensor))
+
+    def snapshot(self, host: _core.Tensor, dtype: str, device: Device) -> Any:
+        if self.framework.copy is None:
+            return self.adopt(relabel(host_copy(host, dtype), device=device), "copy")
+        _core.check_allocatable(host.info.nbytes)
+        if not self._can_copy_from(host, dtype):
+            host = host_copy(host, dtype)
+        # The framework only reads it, whatever it makes of the read-only flag.
+        offer = Offer(relabel(host, device=HOST, access="writable"))
+        return self.framework.copy(offer, self._own_device(device))
+
+    def _can_copy_from(self, host: _core.Tensor, dtype: str) -> bool:
+        # The bridge's own copy also brings bools to 0 and 1.
+        if dtype != host.info.dtype or dtype == "bool" or host.info.device[0] != CPU:
+            return False
+        to = _core.Destination(self.capabilities, HOST, False, True)
+        view = host.info.replace(access="writable")
+        return _core.make_plan(view, 0, to, _core.Request(order="C")).action == "share"
+
+    def duplicate(self, value: Any, device: Device) -> Any:
+        own_device = self._own_device(device)
+        if self.framework.copy is None:
+            raise self.missing(_core.device_name(device))
+        source = self.describe(value, self.stream)
+        offer = Offer(source.export(self.stream(source.info.device)))
+        return self.framework.copy(offer, own_device)
