@@ -245,12 +245,12 @@ class QueuedWorkTest(parameterized.TestCase):
         argument, program = own(), compiled(SLOW_COPY)
         thread = threading.Thread(target=tick)
         thread.start()
+        self.addCleanup(thread.join)
+        self.addCleanup(stop.set)
         (result,) = program(argument)
         start = time.monotonic()
         wait(argument, result)
         end = time.monotonic()
-        stop.set()
-        thread.join()
         quarter = (end - start) / 4
         self.assertNotEmpty([t for t in ticks if start + quarter < t < end - quarter])
 
