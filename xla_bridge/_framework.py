@@ -9,7 +9,7 @@ from typing import Any, Literal
 from xla_bridge import _core
 
 _STRIDES = ("row-major", "dense", "non-negative", "any")
-_COMMON_DTYPES = frozenset(
+COMMON_DTYPES = frozenset(
     {"bool", "float16", "float32", "float64", "complex64", "complex128"}
     | {f"{kind}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)}
 )
@@ -59,7 +59,7 @@ class Framework:
     export: Callable[[Any], Any] | None = None
     copy: Callable[[Any, Any], Any] | None = None
     retire: Callable[[Any], object] | None = None
-    dtypes: Collection[str] = _COMMON_DTYPES
+    dtypes: Collection[str] = COMMON_DTYPES
     strides: Literal["row-major", "dense", "non-negative", "any"] = "row-major"
     alignment: int = 1
     honors_read_only: bool = False

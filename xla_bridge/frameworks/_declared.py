@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from xla_bridge import _core
@@ -89,7 +89,9 @@ class _DeclaredSource(Source):
 
 
 class Declared(Adapter):
-    def __init__(self, framework: Framework) -> None:
+    """`copied_dtypes` are those that its `copy` takes, but not its `adopt`."""
+
+    def __init__(self, framework: Framework, copied_dtypes: Iterable[str] = ()) -> None:
         self.framework = framework
         self.name = framework.name
         self.capabilities = _core.Capabilities(
@@ -97,6 +99,7 @@ class Declared(Adapter):
             alignment=framework.alignment,
             layouts=framework.strides,
             dtypes=framework.dtypes,
+            copied_dtypes=copied_dtypes,
             honors_read_only=framework.honors_read_only,
         )
 

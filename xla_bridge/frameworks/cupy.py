@@ -1,0 +1,98 @@
+"""CuPy. It has no host arrays, so a host tensor lands on the current device."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import cupy
+
+from xla_bridge import _core
+from xla_bridge._adapter import Device
+from xla_bridge._framework import Framework
+from xla_bridge.frameworks import numpy as numpy_framework
+from xla_bridge.frameworks._declared import Declared, Offer
+
+_CUDA, _ROCM = 2, 10
+_DEVICE_TYPE = _ROCM if cupy.cuda.runtime.is_hip else _CUDA
+
+
+@functools.cache
+def _devices() -> dict[Device, Any]:
+    count = cupy.cuda.runtime.getDeviceCount()
+    return {(_DEVICE_TYPE, index): cupy.cuda.Device(index) for index in range(count)}
+
+
+def _using(index: int) -> Any:
+    # A `Device` keeps the devices that it replaced on a stack, so threads cannot share one.
+    return cupy.cuda.Device(index)
+
+
+def _stream(device: Any) -> int:
+    with _using(device.id):
+        stream: int = cupy.cuda.get_current_stream().ptr
+    # CUDA's default stream is 1 to DLPack, and ROCm's is 0.
+    return stream or int(_DEVICE_TYPE == _CUDA)
+
+
+class _Producer:
+    """An array that exports on its own device, whose current stream has the work on it."""
+
+    def __init__(self, array: Any) -> None:
+        self._array = array
+
+    def __dlpack_device__(self) -> Any:
+        return self._array.__dlpack_device__()
+
+    def __dlpack__(self, **options: Any) -> Any:
+        with _using(self._array.device.id):
+            return self._array.__dlpack__(**options)
+
+
+def _adopt(offer: Offer) -> Any:
+    info = offer.tensor.info
+    with _using(info.device[1]):
+        return cupy.from_dlpack(offer) if info.nbytes else cupy.empty(info.shape, info.dtype)
+
+
+def _copy(offer: Offer, device: Any) -> Any:
+    info = offer.tensor.info
+    on_host = _core.host_can_read(info.device)
+    view = numpy_framework.as_array(offer.tensor) if on_host else _adopt(offer)
+    if not on_host and view.device != device:
+        view.device.synchronize()  # It is ready only on a stream of its own device.
+    with _using(device.id):
+        copy = cupy.empty(info.shape, info.dtype)
+        if on_host:
+            copy.set(view)
+        else:
+            cupy.copyto(copy, view)
+        cupy.cuda.get_current_stream().synchronize()
+    return copy
+
+
+class _CuPy(Declared):
+    def default_device(self, device_type: int) -> Device | None:
+        return (device_type, cupy.cuda.Device().id) if device_type == _DEVICE_TYPE else None
+
+    def place(self, source: Device, wanted: Device | None) -> Device:
+        platform = _core.platform_of(source[0])
+        is_managed = platform is not None and source[0] == platform.managed_type
+        if wanted is None and source[0] != _DEVICE_TYPE and not is_managed:
+            wanted = self.default_device(_DEVICE_TYPE)
+        return super().place(source, wanted)
+
+
+ADAPTER = _CuPy(
+    Framework(
+        name="cupy",
+        types=(cupy.ndarray,),
+        adopt=_adopt,
+        export=_Producer,
+        copy=_copy,
+        strides="non-negative",
+        devices=_devices,
+        stream=_stream,
+        fence=lambda device: device.synchronize(),
+    )
+)
