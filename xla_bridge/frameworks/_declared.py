@@ -21,6 +21,10 @@ from xla_bridge._errors import InvalidTensorError
 from xla_bridge._framework import Framework
 from xla_bridge.frameworks import _producers
 
+# DLPack's device types.
+CUDA = 2
+ROCM = 10
+
 
 class Offer:
     """The producer that a framework is given. Its memory is ready on that framework's stream."""

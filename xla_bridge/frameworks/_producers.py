@@ -11,6 +11,8 @@ from xla_bridge._adapter import CPU, HOST, Adapter, Device, Source, StreamFor
 from xla_bridge._errors import InvalidTensorError
 
 _MAX_VERSION = (1, 3)
+# Their memory must never be written, which the legacy capsules of their older releases cannot say.
+_READ_ONLY_PACKAGES = ("pyarrow",)
 
 
 def is_producer(value: Any) -> bool:
@@ -95,6 +97,8 @@ class CapsuleSource(TensorSource):
         info = _core.describe_capsule(capsule)
         if claimed is not None:
             info = _reconcile(info, claimed)
+        if str(type(value).__module__).partition(".")[0] in _READ_ONLY_PACKAGES:
+            info = info.replace(access="read-only")
         # What keeps the memory alive: first the capsule, then the tensor taken from it.
         self._keeper = [capsule]
         super().__init__(adapter, value, _core.Tensor(info, self._keeper))

@@ -11,10 +11,9 @@ from xla_bridge import _core
 from xla_bridge._adapter import Device
 from xla_bridge._framework import Framework
 from xla_bridge.frameworks import numpy as numpy_framework
-from xla_bridge.frameworks._declared import Declared, Offer
+from xla_bridge.frameworks._declared import CUDA, ROCM, Declared, Offer
 
-_CUDA, _ROCM = 2, 10
-_DEVICE_TYPE = _ROCM if cupy.cuda.runtime.is_hip else _CUDA
+_DEVICE_TYPE = ROCM if cupy.cuda.runtime.is_hip else CUDA
 
 
 @functools.cache
@@ -32,7 +31,7 @@ def _stream(device: Any) -> int:
     with _using(device.id):
         stream: int = cupy.cuda.get_current_stream().ptr
     # CUDA's default stream is 1 to DLPack, and ROCm's is 0.
-    return stream or int(_DEVICE_TYPE == _CUDA)
+    return stream or int(_DEVICE_TYPE == CUDA)
 
 
 class _Producer:

@@ -9,13 +9,16 @@ import mxnet as mx
 import numpy as np
 
 from xla_bridge import _core
-from xla_bridge._adapter import relabel
+from xla_bridge._adapter import HOST, Access, Device, relabel
 from xla_bridge._errors import InvalidTensorError
 from xla_bridge._framework import Framework
-from xla_bridge.frameworks._declared import Declared, Offer
+from xla_bridge.frameworks._declared import CUDA, Declared, Offer
 
 _DTYPES = ("bool", "int8", "uint8", "int32", "int64", "float16", "float32", "float64")
-_DEVICE_TYPES = {"gpu": 2}  # Its other contexts are host memory.
+
+
+def _device(context: Any) -> Device:
+    return (CUDA, context.device_id) if context.device_type == "gpu" else HOST
 
 
 def _export(array: Any) -> Offer:
@@ -26,18 +29,16 @@ def _export(array: Any) -> Offer:
     name = dtype.names[0] if dtype.names else dtype.name
     with mx.util.np_shape(True):
         shape = array.shape
+        if shape is None or -1 in shape:
+            raise InvalidTensorError("its shape is not known yet")
         # A borrower may write, so queued reads must finish as well as queued writes.
         mx.base.check_call(mx.base._LIB.MXNDArrayWaitToWrite(array.handle))
         # Unlike its capsules, this serves every dtype, and undoes oneDNN's blocked layouts.
         data = ctypes.c_void_p()
         mx.base.check_call(mx.base._LIB.MXNDArrayGetData(array.handle, ctypes.byref(data)))
         owner = array.detach()
-    context = array.context
-    device = _DEVICE_TYPES.get(context.device_type, 1), context.device_id
-    if device[0] == 1:
-        device = 1, 0
-    access: Any = "writable" if array.writable else "read-only"
-    info = _core.TensorInfo(data.value or 0, device, name, shape, access=access)
+    access: Access = "writable" if array.writable else "read-only"
+    info = _core.TensorInfo(data.value or 0, _device(array.ctx), name, shape, access=access)
     return Offer(_core.Tensor(info, owner))
 
 
@@ -62,7 +63,12 @@ def _copy(offer: Offer, device: Any) -> Any:
     return copy
 
 
-ADAPTER = Declared(
+class _Mxnet(Declared):
+    def identify(self, device: Any) -> Device | None:
+        return _device(device) if isinstance(device, mx.Context) else None
+
+
+ADAPTER = _Mxnet(
     Framework(
         name="mxnet",
         types=(mx.nd.NDArray,),

@@ -26,8 +26,12 @@ def _export(value: Any) -> Offer:
     return Offer(_core.Tensor(info, (tensor, value)))
 
 
+def _adopt(offer: Offer) -> Any:
+    return OrtValue.from_dlpack(offer)
+
+
 def _copy(offer: Offer, device: Any) -> Any:
-    view = OrtValue.from_dlpack(offer)
+    view = _adopt(offer)
     copy = OrtValue.ortvalue_from_shape_and_type(view.shape(), view.element_type())
     _core.copy_into(offer.tensor, _export(copy).tensor)
     return copy
@@ -37,7 +41,7 @@ ADAPTER = Declared(
     Framework(
         name="onnxruntime",
         types=(OrtValue,),
-        adopt=OrtValue.from_dlpack,
+        adopt=_adopt,
         export=_export,
         copy=_copy,
         dtypes=(COMMON_DTYPES - {"complex64", "complex128"}) | {"bfloat16", *_FLOAT8},

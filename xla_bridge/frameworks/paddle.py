@@ -6,9 +6,14 @@ from typing import Any
 
 import paddle
 
+from xla_bridge._adapter import HOST, Device
 from xla_bridge._errors import InvalidTensorError
 from xla_bridge._framework import COMMON_DTYPES, Framework
-from xla_bridge.frameworks._declared import Declared, Offer
+from xla_bridge.frameworks._declared import CUDA, ROCM, Declared, Offer
+
+# It has no kernel for the wider unsigned integers, not even a copy, and shows uint16 as bfloat16.
+_DTYPES = COMMON_DTYPES - {"uint16", "uint32", "uint64"}
+_HAS_STRIDES = paddle.get_flags("FLAGS_use_stride_kernel")["FLAGS_use_stride_kernel"]
 
 
 def _export(tensor: Any) -> Any:
@@ -20,18 +25,31 @@ def _export(tensor: Any) -> Any:
     return tensor.detach()
 
 
+def _adopt(offer: Offer) -> Any:
+    return paddle.from_dlpack(offer)
+
+
 def _copy(offer: Offer, device: Any) -> Any:
-    return paddle.from_dlpack(offer).clone()
+    return _adopt(offer).clone()
 
 
-ADAPTER = Declared(
+class _Paddle(Declared):
+    def identify(self, device: Any) -> Device | None:
+        if not isinstance(device, paddle.base.core.Place):
+            return None
+        if device.is_gpu_place():
+            return ROCM if paddle.is_compiled_with_rocm() else CUDA, device.gpu_device_id()
+        return HOST if device.is_cpu_place() else None
+
+
+ADAPTER = _Paddle(
     Framework(
         name="paddle",
         types=(paddle.Tensor,),
-        adopt=paddle.from_dlpack,
+        adopt=_adopt,
         export=_export,
         copy=_copy,
-        dtypes=COMMON_DTYPES | {"bfloat16", "float8_e4m3fn", "float8_e5m2"},
-        strides="non-negative",
+        dtypes=_DTYPES | {"bfloat16", "float8_e4m3fn", "float8_e5m2"},
+        strides="non-negative" if _HAS_STRIDES else "row-major",
     )
 )

@@ -18,7 +18,8 @@ _DTYPES = COMMON_DTYPES | {"bfloat16"}
 
 
 def _export(tensor: Any) -> Any:
-    if tf.is_symbolic_tensor(tensor) or not tf.executing_eagerly():
+    is_variable = isinstance(tensor, tf.Variable)
+    if tf.is_symbolic_tensor(tensor) or (is_variable and not tf.executing_eagerly()):
         raise InvalidTensorError(
             "it is in a TensorFlow graph, and has no values yet. Hand it off outside tf.function, "
             "or inside tf.py_function"
@@ -28,7 +29,7 @@ def _export(tensor: Any) -> Any:
             f"TensorFlow cannot export its dtype {tensor.dtype.name}. Cast it first"
         )
     # A variable gives its current buffer, and copies that before a write while it is lent.
-    return tf.experimental.dlpack.to_dlpack(tf.convert_to_tensor(tensor))
+    return tf.experimental.dlpack.to_dlpack(tf.convert_to_tensor(tensor) if is_variable else tensor)
 
 
 def _adopt(offer: Offer) -> Any:
