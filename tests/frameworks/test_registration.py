@@ -106,6 +106,16 @@ class RegistrationTest(parameterized.TestCase):
         xb.to_jax(tensor, donate=True)
         self.assertEqual(retired, [tensor])
 
+    @parameterized.parameters(None, True)
+    def test_tensor_that_is_two_leaves_is_retired_once(self, copy):
+        retired = []
+        framework = declare(retire=retired.append)
+        xb.register_framework(framework)
+        tensor = framework.types[0](torch.arange(3.0))
+        for result in xb.to_numpy([tensor, tensor], copy=copy, donate=True):
+            assert_holds(result, ramp(3))
+        self.assertEqual(retired, [tensor])
+
     def test_names_and_types_have_one_owner(self):
         framework = declare()
         xb.register_framework(framework)

@@ -59,4 +59,4 @@ class TensorFlowTest(conformance.Source, conformance.Target, conformance.Case):
         with self.assertRaisesRegex(xb.InvalidTensorError, r"\['text'\].*string"):
             xb.to_jax({"text": tf.constant(["a"])})
         with self.assertRaisesRegex(xb.InvalidTensorError, "outside tf.function"):
-            tf.function(lambda x: xb.to_numpy(x), autograph=False)(tf.ones(2))
+            tf.function(lambda x: xb.to_numpy(x + 1), autograph=False)(tf.ones(2))

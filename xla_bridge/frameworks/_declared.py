@@ -61,6 +61,8 @@ class Offer:
 class _DeclaredSource(Source):
     """A tensor, read through the producer that its framework exported for it."""
 
+    _is_retired = False
+
     def __init__(self, adapter: Declared, value: Any, exported: Source) -> None:
         self._framework = adapter.framework
         self._exported = exported
@@ -88,7 +90,9 @@ class _DeclaredSource(Source):
         self._exported.commit()
 
     def retire(self) -> None:
-        if self._framework.retire is not None:
+        # A tensor may be several leaves of a tree, and its framework need not expect that.
+        if self._framework.retire is not None and not self._is_retired:
+            self._is_retired = True
             self._framework.retire(self.value)
 
 
