@@ -50,7 +50,7 @@ def _test(args: Sequence[str]) -> None:
 
 
 def _matrix(args: Sequence[str]) -> None:
-    """matrix [NAMES] [-- PYTEST ARGS]: Run the suite in: asan, oldest, newest, public."""
+    """matrix [NAMES] [-- PYTEST ARGS]: Run the suite in: asan, oldest, newest, public, frameworks, mxnet."""
     split = args.index("--") if "--" in args else len(args)
     matrix.run_matrix(_choose(args[:split], matrix.CONFIGURATIONS), args[split + 1 :])
 
@@ -84,7 +84,8 @@ def _gpu(args: Sequence[str]) -> None:
         "PJRT_DEVICE": "CPU",
         "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
     }
-    run(sys.executable, "-m", "pytest", "tests/accelerators/test_cuda.py", env=env)
+    tests = "tests/accelerators/test_cuda.py", "tests/frameworks/test_cupy.py"
+    run(sys.executable, "-m", "pytest", *tests, env=env)
     run(sys.executable, "-m", "benchmarks", "gpu", env=env)
 
 

@@ -39,6 +39,12 @@ ENVIRONMENTS = {
     "lint": Environment(
         pip=("ruff==0.17.8", "mypy==2.5.0", "clang-format==23.1.5", "clang-tidy==23.1.7"),
     ),
+    "fuzz": Environment(conda=("clangxx=19", "compiler-rt=19")),
+    # Bare interpreters, for ./dev package to install into.
+    "python3.11": Environment(conda=("python=3.11",)),
+    "python3.12": Environment(conda=("python=3.12",)),
+    "python3.13": Environment(conda=("python=3.13",)),
+    "ccache": Environment(conda=("ccache",)),
     "oldest": Environment(
         conda=("python=3.12", "pip", "pytorch 2.9.* cpu_generic*"),
         pip=(*_TESTS, "jax==0.7.1", "torch_xla==2.9.0", "scikit-learn", "optax", "safetensors"),
@@ -47,6 +53,24 @@ ENVIRONMENTS = {
     "newest": Environment(
         conda=("python=3.12", "pip", "pytorch>=2.13 cpu_generic*"),
         pip=(*_TESTS, "scikit-learn", "optax", "flax", "safetensors"),
+    ),
+    "frameworks": Environment(
+        pip=(
+            *_TESTS,
+            "torch==2.13.0",
+            "paddlepaddle==3.3.1",
+            "tensorflow-cpu==2.22.*",
+            "onnxruntime==1.32.*",
+            "pyarrow==27.*",
+            "mlx[cpu]",
+            "array-api-strict",
+        ),
+        machines=("x86_64",),
+    ),
+    # MXNet's last release needs NumPy 1, and no later JAX runs on that.
+    "mxnet": Environment(
+        pip=(*_TESTS, "torch==2.13.0", "mxnet==1.9.1", "numpy==1.26.4", "jax==0.7.1"),
+        machines=("x86_64",),
     ),
 }
 

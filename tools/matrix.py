@@ -107,12 +107,34 @@ def _public(tree: Path, pytest: Sequence[str]) -> None:
     run_python("main", *pytest, tree=tree, variables={"XLA_BRIDGE_PRIVATE_APIS": "0"})
 
 
+def _test_frameworks(environment: str, packages: str, tree: Path, pytest: Sequence[str]) -> None:
+    environments.prefix(environment)  # On another processor, this says so before any build.
+    environments.pinned_bazel().build_extension(tree / "xla_bridge" / EXTENSION)
+    variables = {"XLA_BRIDGE_REQUIRE": packages}
+    # Unlike a path among the arguments, this gives way to the paths that the caller names.
+    only = "--override-ini=testpaths=tests/frameworks"
+    run_python(environment, *pytest, only, tree=tree, variables=variables)
+
+
+def _frameworks(tree: Path, pytest: Sequence[str]) -> None:
+    """The conformance suite, on every other framework that runs beside a current JAX."""
+    packages = "paddle,tensorflow,onnxruntime,pyarrow,mlx,array_api_strict"
+    _test_frameworks("frameworks", packages, tree, pytest)
+
+
+def _mxnet(tree: Path, pytest: Sequence[str]) -> None:
+    """The conformance suite on MXNet, and so on NumPy 1.26."""
+    _test_frameworks("mxnet", "mxnet", tree, pytest)
+
+
 # Slowest first, so that the last to finish is a short one.
 CONFIGURATIONS: dict[str, Callable[[Path, Sequence[str]], None]] = {
     "asan": _asan,
     "oldest": _oldest,
     "newest": _newest,
     "public": _public,
+    "frameworks": _frameworks,
+    "mxnet": _mxnet,
 }
 
 
