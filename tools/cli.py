@@ -5,7 +5,7 @@ import os
 import sys
 from collections.abc import Callable, Collection, Sequence
 
-from tools import compiler, environments, lint, matrix
+from tools import compiler, environments, fuzz, lint, matrix, package
 from tools.process import CACHE, ROOT, StepError, run, run_stages, say
 
 _EXTENSION = ROOT / "xla_bridge" / compiler.EXTENSION
@@ -53,6 +53,20 @@ def _matrix(args: Sequence[str]) -> None:
     """matrix [NAMES] [-- PYTEST ARGS]: Run the suite in: asan, oldest, newest, public, frameworks, mxnet."""
     split = args.index("--") if "--" in args else len(args)
     matrix.run_matrix(_choose(args[:split], matrix.CONFIGURATIONS), args[split + 1 :])
+
+
+def _fuzz(args: Sequence[str]) -> None:
+    """fuzz [SECONDS]: Fuzz each target for that long (default: a short seeded run)."""
+    _refuse(args[1:])
+    if args and not (args[0].isdecimal() and int(args[0]) > 0):
+        raise StepError(f"SECONDS must be a positive whole number, got {args[0]!r}")
+    fuzz.fuzz(int(args[0]) if args else None)
+
+
+def _package(args: Sequence[str]) -> None:
+    """package [--full]: Install HEAD as a wheel, an sdist and a git URL, on each Python."""
+    _refuse([arg for arg in args if arg != "--full"])
+    package.check(full=bool(args))
 
 
 def _lint(args: Sequence[str]) -> None:
@@ -110,6 +124,8 @@ _COMMANDS: dict[str, Callable[[Sequence[str]], None]] = {
     "example": _example,
     "test": _test,
     "matrix": _matrix,
+    "fuzz": _fuzz,
+    "package": _package,
     "lint": _lint,
     "format": _format,
     "bench": _bench,

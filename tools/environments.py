@@ -44,7 +44,6 @@ ENVIRONMENTS = {
     "python3.11": Environment(conda=("python=3.11",)),
     "python3.12": Environment(conda=("python=3.12",)),
     "python3.13": Environment(conda=("python=3.13",)),
-    "ccache": Environment(conda=("ccache",)),
     "oldest": Environment(
         conda=("python=3.12", "pip", "pytorch 2.9.* cpu_generic*"),
         pip=(*_TESTS, "jax==0.7.1", "torch_xla==2.9.0", "scikit-learn", "optax", "safetensors"),
