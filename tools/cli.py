@@ -5,7 +5,7 @@ import os
 import sys
 from collections.abc import Callable, Collection, Sequence
 
-from tools import compiler, environments, fuzz, lint, matrix, package
+from tools import bench, compiler, environments, fuzz, lint, matrix, package
 from tools.process import CACHE, ROOT, StepError, run, run_stages, say
 
 _EXTENSION = ROOT / "xla_bridge" / compiler.EXTENSION
@@ -46,11 +46,12 @@ def _test(args: Sequence[str]) -> None:
     bazel = environments.pinned_bazel()
     bazel.build("test", "//...")
     bazel.build_extension(_EXTENSION)
-    matrix.run_python("main", "-m", "pytest", *args)
+    required = {"XLA_BRIDGE_REQUIRE": "transformers,flax"}
+    matrix.run_python("main", "-m", "pytest", *args, variables=required)
 
 
 def _matrix(args: Sequence[str]) -> None:
-    """matrix [NAMES] [-- PYTEST ARGS]: Run the suite in: asan, oldest, newest, public, frameworks, mxnet."""
+    """matrix [NAMES] [-- PYTEST ARGS]: Test asan, oldest, newest, public, frameworks, mxnet."""
     split = args.index("--") if "--" in args else len(args)
     matrix.run_matrix(_choose(args[:split], matrix.CONFIGURATIONS), args[split + 1 :])
 
@@ -82,9 +83,9 @@ def _format(args: Sequence[str]) -> None:
 
 
 def _bench(args: Sequence[str]) -> None:
-    """bench [ARGS]: Run the benchmarks."""
+    """bench [SUITES]: Run the benchmarks; with no SUITES, all, and rewrite docs/performance.*."""
     _build([])
-    matrix.run_python("main", "-m", "benchmarks", *args)
+    bench.run_suites(_choose(args, bench.SUITES), write_docs=not args)
 
 
 def _gpu(args: Sequence[str]) -> None:

@@ -57,7 +57,7 @@ def _adopt(offer: Offer) -> Any:
 def _copy(offer: Offer, device: Any) -> Any:
     info = offer.tensor.info
     on_host = _core.host_can_read(info.device)
-    view = numpy_framework.as_array(offer.tensor) if on_host else _adopt(offer)
+    view: Any = numpy_framework.as_array(offer.tensor) if on_host else _adopt(offer)
     if not on_host and view.device != device:
         view.device.synchronize()  # It is ready only on a stream of its own device.
     with _using(device.id):
