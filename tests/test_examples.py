@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from tests import processes
+from tests import packages, processes
 
 
 def test_torch_model_has_the_accuracy_that_jax_trained():
@@ -26,3 +26,14 @@ def test_pruning_keeps_the_same_memory():
 @pytest.mark.skipif("asan" in os.environ.get("LD_PRELOAD", ""), reason="ASan keeps freed memory")
 def test_short_soak():
     assert "0 live loans" in processes.run("-m", "benchmarks.soak", 50_000)
+
+
+@packages.needs("transformers")
+@pytest.mark.private_api  # One run is enough: it is the slowest test.
+@pytest.mark.skipif("asan" in os.environ.get("LD_PRELOAD", ""), reason="too slow under ASan")
+def test_gradients_through_a_pretrained_encoder_equal_torchs():
+    output = processes.run("examples/finetune_through_torch.py")
+    difference, largest = map(float, re.search(r"by (\S+), of (\S+)", output).groups())
+    assert difference < 1e-5 * largest
+    losses = list(map(float, re.findall(r"loss ([\d.]+)", output)))
+    assert losses[-1] < losses[0] / 2

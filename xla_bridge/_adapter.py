@@ -148,6 +148,7 @@ class Adapter:
         access: The most that a loan of one of its tensors allows.
         keeps_cpu_ids: It tells XLA's several CPU devices apart.
         has_allocator: It can make tensors of its own on an accelerator, and has a `fence`.
+        secures_loans: Its loans last long enough to need `Source.secure_loan`.
         keeps_own: A tensor that is already its own needs no loan.
     """
 
@@ -157,6 +158,11 @@ class Adapter:
     keeps_cpu_ids = False
     has_allocator = True
     keeps_own = True
+    secures_loans = True
+
+    def fast_paths(self) -> dict[str, bool]:
+        """Returns which of its optional ways are in use, for `xla-bridge doctor`."""
+        return {}
 
     # As a source.
 
@@ -233,6 +239,12 @@ class Adapter:
         lending = copy.copy(self)
         lending.keeps_own = False
         return lending
+
+    def for_one_call(self) -> Adapter:
+        """Returns this target for loans that end before the lender's code runs again."""
+        brief = copy.copy(self)
+        brief.secures_loans = False
+        return brief
 
     def is_home_of(self, source: Source) -> bool:
         """Whether `source` may stay as it is, with no loan."""

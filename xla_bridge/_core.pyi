@@ -237,6 +237,7 @@ class Route:
         capabilities: Capabilities,
         intakes: Sequence[Intake],
         keeps_cpu_ids: bool,
+        secures_loans: bool,
         narrows: Callable[[], bool],
         spread: Callable[[Any, tuple[int, ...]], Spread | None],
         general: Callable[[Tree, list[Any], list[int], Any, Request], Any],

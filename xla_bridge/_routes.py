@@ -24,6 +24,7 @@ def route_to(target: Adapter) -> Route:
         target.capabilities,
         target.intakes(),
         target.keeps_cpu_ids,
+        target.secures_loans,
         target.narrows,
         target.spread,
         general,

@@ -101,7 +101,8 @@ class Step:
     def _share(self) -> Any:
         tensor = self._cut(self.source.export(self._target.stream(self.device)))
         if not self._request.donate:
-            self.source.secure_loan()
+            if self._target.secures_loans:
+                self.source.secure_loan()
             return self._adopt(tensor, "loan")
         tenure: Tenure = "copy" if self.source.was_copied else "move"
         return self._adopt(relabel(tensor, access="writable"), tenure)

@@ -204,7 +204,7 @@ void Batch::Adopt(Item& item) {
   }
   shared_ += shared;
   copied_ += copied;
-  if (shared.count > 0 && !item.on_share.is_none()) {
+  if (shared.count > 0 && target_.secures_loans && !item.on_share.is_none()) {
     on_share_.emplace_back(std::move(item.on_share), item.index);
   }
 }

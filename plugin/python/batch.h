@@ -26,6 +26,7 @@ struct Target {
   Capabilities capabilities;
   std::vector<Intake> intakes;  // For each CPU device id, if `keeps_cpu_ids`.
   bool keeps_cpu_ids;
+  bool secures_loans;        // Whether to call `on_share`.
   nanobind::object narrows;  // () -> bool
   nanobind::object spread;   // (device, shape) -> Spread | None
 };

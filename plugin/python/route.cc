@@ -21,11 +21,11 @@ namespace {
 class Route {
  public:
   Route(const TypeTable& types, Capabilities capabilities,
-        std::vector<Intake> intakes, bool keeps_cpu_ids, nb::object narrows,
-        nb::object spread, nb::object general)
+        std::vector<Intake> intakes, bool keeps_cpu_ids, bool secures_loans,
+        nb::object narrows, nb::object spread, nb::object general)
       : types_(types),
         target_{std::move(capabilities), std::move(intakes), keeps_cpu_ids,
-                std::move(narrows), std::move(spread)},
+                secures_loans,           std::move(narrows), std::move(spread)},
         general_(std::move(general)) {}
 
   nb::object HandOff(const nb::object& root, nb::handle device, nb::handle copy,
@@ -95,7 +95,7 @@ void BindRoute(nb::module_& m) {
 
   nb::class_<Route>(m, "Route")
       .def(nb::init<const TypeTable&, Capabilities, std::vector<Intake>, bool,
-                    nb::object, nb::object, nb::object>(),
+                    bool, nb::object, nb::object, nb::object>(),
            nb::keep_alive<1, 2>())
       .def("hand_off", &Route::HandOff, nb::arg().none(), nb::arg().none(),
            nb::arg().none(), nb::arg().none(), nb::arg().none(),

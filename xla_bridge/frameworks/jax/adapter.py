@@ -59,6 +59,12 @@ class Jax(Adapter):
         is_transposed = array.format.layout.major_to_minor == (1, 0)
         return is_transposed and np.array_equal(jax.device_get(array), matrix.T)
 
+    def fast_paths(self) -> dict[str, bool]:
+        return {
+            "jaxlib's own import and export": private.jaxlib() is not None,
+            "transposed tensors are shared": self._honors_strides(),
+        }
+
     def owns(self, cls: type) -> bool:
         # Arrays of PRNG keys are no DLPack producers.
         return issubclass(cls, jax.Array | jax.core.Tracer) and hasattr(cls, "__dlpack__")

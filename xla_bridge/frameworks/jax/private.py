@@ -9,6 +9,7 @@ from typing import Any
 
 import jax
 import jax.dlpack
+import jax.experimental
 import numpy as np
 
 from xla_bridge import _core
@@ -33,6 +34,11 @@ def eagerly() -> Iterator[None]:
         contextlib.nullcontext() if jax.sharding.get_abstract_mesh().empty else _no_mesh(),
     ):
         yield
+
+
+def enable_x64() -> Any:
+    home: Any = jax if hasattr(jax, "enable_x64") else jax.experimental
+    return home.enable_x64(True)
 
 
 def _no_mesh() -> Any:
@@ -164,7 +170,7 @@ def copy_in(host: Any, sharding: jax.sharding.Sharding) -> Any:
 def assembler(
     sharding: jax.sharding.Sharding, shape: tuple[int, ...]
 ) -> Callable[[list[Any]], Any]:
-    """Returns what makes an array of shards that are known to fit, in the order of their devices."""
+    """Returns what makes an array of shards that are known to fit, in their devices' order."""
     known: dict[Any, Any] = {}
 
     def assemble(shards: list[Any]) -> Any:

@@ -6,7 +6,6 @@ import functools
 from typing import Any
 
 import jax
-import jax.experimental
 import jax.numpy as jnp
 import numpy as np
 
@@ -18,8 +17,6 @@ from xla_bridge.frameworks.jax import devices, private
 
 # A view may start this far before the tensor: pages are aligned to more, so the bytes are mapped.
 _ALIGNMENT = 64
-
-_x64_home: Any = jax if hasattr(jax, "enable_x64") else jax.experimental
 
 
 def _gather(flat: Any, first: int, shape: tuple[int, ...], strides: tuple[int, ...]) -> Any:
@@ -74,7 +71,7 @@ def _run(kernel: Any, tensor: _core.Tensor, read_as: str, dtype: str) -> Any:
         return _run(kernel, _core.Tensor(aligned, moved), read_as, dtype)
     base = begin - begin % _ALIGNMENT
     span = _core.TensorInfo(base, memory, read_as, [(end - base) // info.itemsize])
-    with private.eagerly(), _x64_home.enable_x64(True):
+    with private.eagerly(), private.enable_x64():
         flat = devices.intake(memory, None).adopt(tensor.view(span))
         first = (info.address - base) // info.itemsize
         # `flat` must outlive the work: nothing else fences this loan.

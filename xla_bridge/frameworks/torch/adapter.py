@@ -32,6 +32,12 @@ class Torch(Adapter):
     name = "torch"
     capabilities = _core.Capabilities(name, layouts="non-negative", dtypes=DTYPES)
 
+    def fast_paths(self) -> dict[str, bool]:
+        return {
+            "DLPack's C exchange API": _core.has_exchange_api(torch.Tensor),
+            "moves without a copy": storage.Hold(torch.empty(1, device="cpu")).is_sole_owner(),
+        }
+
     def owns(self, cls: type) -> bool:
         return issubclass(cls, torch.Tensor)
 

@@ -19,6 +19,8 @@ DTYPES: dict[str, torch.dtype] = {
 }
 _NAMES = {dtype: name for name, dtype in DTYPES.items()}
 _REAL = frozenset(dtype for dtype in _NAMES if not dtype.is_complex)
+# A storage that cannot be resized has not shrunk under its tensors.
+_NO_END = 2**63 - 1
 _HAS_EXCHANGE_API = _core.has_exchange_api(torch.Tensor)
 
 
@@ -69,12 +71,10 @@ def peek(tensor: torch.Tensor) -> Any:
     if tensor.is_neg():
         return None
     held = tensor.untyped_storage()
-    return (
-        tensor if _HAS_EXCHANGE_API else to_dlpack(tensor),
-        held,
-        held.data_ptr() + held.nbytes(),
-        storage.pin if held.resizable() else None,
-    )
+    described = tensor if _HAS_EXCHANGE_API else to_dlpack(tensor)
+    if held.resizable():
+        return described, held, held.data_ptr() + held.nbytes(), storage.pin
+    return described, held, _NO_END, None
 
 
 def peek_unless_pinned(tensor: torch.Tensor) -> Any:

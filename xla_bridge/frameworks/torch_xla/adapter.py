@@ -14,7 +14,7 @@ from xla_bridge import _core, frameworks
 from xla_bridge._adapter import CPU, HOST, Adapter, Arrangement, Device, Source, StreamFor, Tenure
 from xla_bridge._errors import DeviceError
 from xla_bridge.frameworks.torch.source import DTYPES
-from xla_bridge.frameworks.torch_xla import devices
+from xla_bridge.frameworks.torch_xla import devices, private
 from xla_bridge.frameworks.torch_xla.source import COPIED_DTYPES, XlaSource, compute
 
 _INTAKE = _core.Intake.of_capsules(dlpack.from_dlpack)
@@ -34,6 +34,9 @@ class TorchXla(Adapter):
         copied_dtypes=COPIED_DTYPES,
         reads_late=True,
     )
+
+    def fast_paths(self) -> dict[str, bool]:
+        return {"targeted sync and export": private.CAN_EXPORT}
 
     def owns(self, cls: type) -> bool:
         return False

@@ -1,0 +1,49 @@
+"""The arguments of a call, split into tensors and everything that selects a compiled function."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import jax
+import torch
+
+
+def _key(leaf: Any) -> Hashable:
+    # 1, 1.0 and True are equal, and so are 0.0 and -0.0. Tensors compare element by element.
+    if isinstance(leaf, float | complex):
+        return type(leaf), repr(leaf)
+    by_identity = isinstance(leaf, torch.Tensor) or not isinstance(leaf, Hashable)
+    return type(leaf), id(leaf) if by_identity else leaf
+
+
+class Frame:
+    """A pytree with its dynamic leaves taken out. Equal frames differ only in those."""
+
+    def __init__(self, structure: Any, leaves: Sequence[Any], dynamic: Sequence[int]) -> None:
+        self._structure = structure
+        self._dynamic = dynamic
+        taken = set(dynamic)
+        self._leaves = [None if i in taken else leaf for i, leaf in enumerate(leaves)]
+        statics = tuple((i, _key(leaf)) for i, leaf in enumerate(leaves) if i not in taken)
+        self._key = structure, tuple(dynamic), statics
+
+    def fill(self, values: Sequence[Any]) -> Any:
+        leaves = list(self._leaves)
+        for position, value in zip(self._dynamic, values, strict=True):
+            leaves[position] = value
+        return jax.tree_util.tree_unflatten(self._structure, leaves)
+
+    def __hash__(self) -> int:
+        return hash(self._key)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Frame) and self._key == other._key
+
+
+def split(tree: Any, *kinds: Any) -> tuple[Frame, list[list[Any]]]:
+    """Returns the frame of `tree`, and its leaves of each kind, in the order that `fill` takes."""
+    leaves, structure = jax.tree_util.tree_flatten(tree)
+    groups = [[i for i, leaf in enumerate(leaves) if isinstance(leaf, kind)] for kind in kinds]
+    frame = Frame(structure, leaves, [i for group in groups for i in group])
+    return frame, [[leaves[i] for i in group] for group in groups]

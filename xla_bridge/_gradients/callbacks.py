@@ -1,0 +1,132 @@
+"""Runs a function of torch tensors from inside an XLA computation."""
+
+from __future__ import annotations
+
+import functools
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.extend.backend
+import torch
+from jax.experimental.buffer_callback import buffer_callback
+
+from xla_bridge import _core, frameworks
+from xla_bridge._adapter import CPU
+from xla_bridge._errors import NarrowingError
+from xla_bridge._gradients.torch_function import Tensors
+from xla_bridge._routes import ROUTES
+from xla_bridge.frameworks import numpy as numpy_framework
+from xla_bridge.frameworks.torch import private
+from xla_bridge.frameworks.torch.source import DTYPES, as_tensor
+
+Kernel = Callable[[Tensors], Tensors]
+
+# Where XLA lends a callback its buffers. Elsewhere they go through the host.
+DIRECT_PLATFORMS: tuple[str, ...] = ("cpu", "cuda", "rocm")
+
+_NARROWED = {
+    torch.int64: torch.int32,
+    torch.uint64: torch.uint32,
+    torch.float64: torch.float32,
+    torch.complex128: torch.complex64,
+}
+
+
+def _check(result: torch.Tensor, shape: Any, dtype: torch.dtype) -> None:
+    if result.shape != shape or dtype not in (result.dtype, _NARROWED.get(result.dtype)):
+        raise ValueError(
+            f"The torch function returned {result.dtype}{list(result.shape)} where "
+            f"{dtype}{list(shape)} was expected. JAX needs shapes that do not depend on data."
+        )
+    if dtype != result.dtype and _core.scan(as_tensor(result.detach().cpu()), _core.OVERFLOW):
+        raise NarrowingError(
+            f"The torch function returned a value that does not fit in {dtype}. Enable "
+            "jax_enable_x64."
+        )
+
+
+def _fill(outputs: Tensors, results: Tensors) -> None:
+    if len(results) != len(outputs):
+        if all(output.numel() == 0 for output in outputs):  # A batch of no examples.
+            return
+        raise ValueError(f"The torch function returned {len(results)} tensors, not {len(outputs)}.")
+    for output, result in zip(outputs, results, strict=True):
+        if result.shape != output.shape or result.dtype is not output.dtype:
+            _check(result, output.shape, output.dtype)
+        output.copy_(result)
+
+
+def _rescue(storages: list[weakref.ref[torch.UntypedStorage]]) -> None:
+    """Moves the inputs that the function kept out of XLA's buffers, which are about to go."""
+    for reference in storages:
+        if (storage := reference()) is not None and storage.nbytes():
+            if storage.device.type != "cpu":
+                raise RuntimeError("The torch function keeps an input. It must keep a clone.")
+            # The one public call that gives a storage, and so all of its views, other memory.
+            storage.share_memory_()  # type: ignore[no-untyped-call]
+
+
+def _view(buffer: Any) -> torch.Tensor:
+    return private.from_capsule(buffer.__dlpack__())
+
+
+def _view_any_dtype(buffer: Any) -> Any:
+    return frameworks.named("torch").adopt(_core.take_capsule(buffer.__dlpack__()), "loan")
+
+
+def _run_in_place(kernel: Kernel, view: Any, outputs: Sequence[Any], inputs: Sequence[Any]) -> None:
+    tensors = list(map(view, inputs))
+    storages = [weakref.ref(tensor.untyped_storage()) for tensor in tensors]
+    try:
+        _fill(list(map(view, outputs)), kernel(tensors))
+    finally:
+        tensors.clear()
+        _rescue(storages)
+
+
+def _directly(kernel: Kernel, results: Sequence[jax.ShapeDtypeStruct], *arrays: Any) -> Any:
+    has_float8 = any(each.dtype.name.startswith("float8") for each in (*results, *arrays))
+    view = _view_any_dtype if has_float8 else _view
+
+    def callback(context: Any, outputs: list[Any], *inputs: Any) -> None:
+        device_type, index = outputs[0].__dlpack_device__()
+        if device_type == CPU:
+            _run_in_place(kernel, view, outputs, inputs)
+            return
+        stream = torch.cuda.ExternalStream(context.stream, index)  # type: ignore[no-untyped-call]
+        with torch.cuda.device(index), torch.cuda.stream(stream):
+            _run_in_place(kernel, view, outputs, inputs)
+
+    return buffer_callback(callback, list(results), vmap_method="expand_dims")(*arrays)
+
+
+def _through_host(kernel: Kernel, results: Sequence[jax.ShapeDtypeStruct], *arrays: Any) -> Any:
+    rank = arrays[0].ndim if arrays else 0
+
+    def callback(*inputs: Any) -> list[Any]:
+        # These may view buffers that end with the callback.
+        tensors = ROUTES["torch"](list(inputs), None, True, False, "K", "check")
+        leading = tensors[0].ndim - rank if tensors else 0
+        batch = torch.broadcast_shapes(*(tensor.shape[:leading] for tensor in tensors))  # type: ignore[no-untyped-call]
+        outputs = [
+            torch.empty(batch + each.shape, dtype=DTYPES[numpy_framework.dtype_name(each.dtype)])
+            for each in results
+        ]
+        _fill(outputs, kernel(tensors))
+        return [numpy_framework.as_array(as_tensor(output)) for output in outputs]
+
+    return jax.pure_callback(callback, list(results), *arrays, vmap_method="expand_dims")
+
+
+def call(kernel: Kernel, results: Sequence[jax.ShapeDtypeStruct], arrays: Sequence[Any]) -> Any:
+    """Returns `kernel` of `arrays`. Under `vmap`, all gain leading dimensions that broadcast."""
+    if not results:
+        return []
+    directly = functools.partial(_directly, kernel, results)
+    if jax.extend.backend.backends().keys() <= set(DIRECT_PLATFORMS):
+        return directly(*arrays)
+    through_host = functools.partial(_through_host, kernel, results)
+    branches = dict.fromkeys(DIRECT_PLATFORMS, directly)
+    return jax.lax.platform_dependent(*arrays, default=through_host, **branches)

@@ -1,0 +1,49 @@
+"""Calls across frameworks. The work is in `_gradients`, which imports both of them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from xla_bridge._gradients.torch_in_jax import WrappedTorch
+
+
+def wrap_torch(fn: Callable[..., Any], *, result_shape: Any = None) -> WrappedTorch:
+    """Returns a torch function or `nn.Module` as a JAX function.
+
+        encode = xb.wrap_torch(model)
+        grads = jax.grad(lambda p: encode.apply(p, x).sum())(params)
+
+    It works under `jit`, `grad`, `vjp`, `vmap`, `scan` and `shard_map`. Arguments and results are
+    pytrees. Arrays reach `fn` as views of XLA's buffers, and any other leaf is static. For a
+    module, `apply(params, *args, **kwargs)` uses a dict from parameter names to arrays in place of
+    the module's own.
+
+    The backward pass runs `fn` again, with the same random draws.
+
+    Args:
+        fn: The function or module.
+        result_shape: A pytree of objects with a `shape` and a `dtype`, or a function that makes it
+            from the arguments, in which each array is a `jax.ShapeDtypeStruct`. By default `fn` is
+            run on tensors without data, or on zeros if that fails.
+    """
+    from xla_bridge._gradients.torch_in_jax import WrappedTorch
+
+    return WrappedTorch(fn, result_shape)
+
+
+def wrap_jax(fn: Callable[..., Any]) -> Callable[..., Any]:
+    """Returns a JAX function as a function of torch or torch_xla tensors, with autograd.
+
+        loss = xb.wrap_jax(jax_loss)(logits, labels)
+        loss.backward()
+
+    Both passes are compiled, and derivatives of any order, `torch.func.grad`, `jvp` and `vmap`
+    work. Arguments and results are pytrees. Tensors reach `fn` as JAX arrays over the same memory,
+    JAX and NumPy arrays as constants of the call, and any other leaf is static. With a float64 or
+    complex128 tensor among the arguments, `fn` runs in x64 mode.
+    """
+    from xla_bridge._gradients import jax_in_torch
+
+    return jax_in_torch.wrap(fn)
