@@ -48,8 +48,8 @@ class MoveTest(parameterized.TestCase):
             result += 1
             assert_holds(result, ramp(3, 4) + 1)
 
-    @pytest.mark.private_api
     @parameterized.product(source=FRAMEWORKS, target=FRAMEWORKS, copy=[None, False])
+    @pytest.mark.private_api
     def test_sole_owner_moves_without_a_copy(self, source, target, copy):
         tensor = make(source, ramp(3, 4))
         address, loans = pointer(tensor), settled_loans()
@@ -249,8 +249,8 @@ class IntoJaxTest(parameterized.TestCase):
 
 
 class RoundTripTest(parameterized.TestCase):
-    @pytest.mark.private_api
     @parameterized.parameters("float32", "bfloat16", "float8_e4m3fn")
+    @pytest.mark.private_api
     def test_jit_reuses_the_same_memory_step_after_step(self, dtype):
         expected = np.zeros((8, 8), jnp.dtype(dtype))
         params = {"w": make("jax", expected), "b": make("jax", expected[0])}

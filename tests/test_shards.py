@@ -160,8 +160,8 @@ class ShardsTest(parameterized.TestCase):
         (shard,) = xb.shards(jnp.ones(3), "numpy")
         assert_holds(shard.data, np.ones(3, np.float32))
 
-    @pytest.mark.private_api
     @parameterized.parameters("blocks", "partly_replicated")
+    @pytest.mark.private_api
     def test_round_trip_of_moves_is_reused_in_place(self, spec):
         array = sharded(spec)
         sharding, addresses = array.sharding, pointers(array)

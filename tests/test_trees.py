@@ -13,6 +13,7 @@ import torch
 from absl.testing import parameterized
 
 import xla_bridge as xb
+from tests import packages
 from tests.tensors import FRAMEWORKS, TYPES, aligned, assert_holds, make, pointer, ramp, values
 
 Pair = collections.namedtuple("Pair", "left right")
@@ -207,6 +208,16 @@ class ExplainTest(parameterized.TestCase):
     def test_misalignment_is_reported(self):
         (entry,) = xb.explain(aligned(ramp(4), offset=16))
         self.assertEqual(entry.reasons, ("its address is not aligned to 64 bytes, as jax needs",))
+
+
+@packages.needs("flax")
+def test_flax_state_round_trip():
+    from flax import nnx
+
+    state = nnx.state(nnx.Linear(2, 3, rngs=nnx.Rngs(0)))
+    there = xb.to_torch(state)
+    assert all(isinstance(leaf, torch.Tensor) for leaf in jax.tree.leaves(there))
+    jax.tree.map(assert_holds, xb.to_jax(there), state)
 
 
 def test_copies_of_mapped_safetensors_are_reported(tmp_path):

@@ -17,6 +17,8 @@ _BUILD = tuple(_PYPROJECT["build-system"]["requires"])
 _RUN_TIME = tuple(_PYPROJECT["project"]["dependencies"])
 _PJRT_PLUGIN = "xla-cpu-pjrt==0.0.1; platform_machine == 'x86_64'"
 _TESTS = (*_RUN_TIME, "pytest", "absl-py", "hypothesis", _PJRT_PLUGIN)
+_SUITE = (*_TESTS, "scikit-learn", "optax", "safetensors", "jax2torch")
+_BENCHMARKS = ("wrap-torch2jax", "ninja")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,7 +35,7 @@ ENVIRONMENTS = {
     "build": Environment(pip=(*_BUILD, "build", "py-rattler>=0.30,<0.31", _PJRT_PLUGIN)),
     "bazel": Environment(conda=(f"bazel=={bazel.VERSION}", "buildifier")),
     "main": Environment(
-        pip=(*_TESTS, "torch==2.13.0", "scikit-learn", "optax", "flax", "safetensors"),
+        pip=(*_SUITE, "torch==2.13.0", "flax", "transformers", *_BENCHMARKS),
     ),
     # Pinned, so that a new release cannot fail a commit that passed.
     "lint": Environment(
@@ -46,12 +48,12 @@ ENVIRONMENTS = {
     "python3.13": Environment(conda=("python=3.13",)),
     "oldest": Environment(
         conda=("python=3.12", "pip", "pytorch 2.9.* cpu_generic*"),
-        pip=(*_TESTS, "jax==0.7.1", "torch_xla==2.9.0", "scikit-learn", "optax", "safetensors"),
+        pip=(*_SUITE, "jax==0.7.1", "torch_xla==2.9.0"),
         machines=("x86_64",),
     ),
     "newest": Environment(
         conda=("python=3.12", "pip", "pytorch>=2.13 cpu_generic*"),
-        pip=(*_TESTS, "scikit-learn", "optax", "flax", "safetensors"),
+        pip=_SUITE,
     ),
     "frameworks": Environment(
         pip=(

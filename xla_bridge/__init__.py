@@ -23,10 +23,12 @@ from xla_bridge._errors import (
 )
 from xla_bridge._explain import explain
 from xla_bridge._framework import Framework
+from xla_bridge._install import install, uninstall
 from xla_bridge._ledger import donation_blockers, stats
 from xla_bridge._protocol import Tensor, export, from_dlpack, to_dlpack
 from xla_bridge._registry import register_framework
 from xla_bridge._shards import from_shards, shards, to_dtensor
+from xla_bridge._wrap import wrap_jax, wrap_torch
 
 __version__ = "0.1.0"
 
@@ -49,6 +51,7 @@ __all__ = [
     "export",
     "from_dlpack",
     "from_shards",
+    "install",
     "map_device",
     "pjrt",
     "register_framework",
@@ -61,4 +64,7 @@ __all__ = [
     "to_numpy",
     "to_torch",
     "to_torch_xla",
+    "uninstall",
+    "wrap_jax",
+    "wrap_torch",
 ]

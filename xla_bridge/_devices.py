@@ -92,10 +92,15 @@ def devices() -> DeviceTable:
     A row has `platform`, `hardware_id`, `dlpack`, `jax`, `torch` and `torch_xla`. Each of XLA's
     CPU devices has its own. torch_xla is asked only if it has been imported.
     """
+    has_torch = importlib.util.find_spec("torch") is not None
+    return table(with_torch=has_torch, with_torch_xla="torch_xla" in sys.modules)
+
+
+def table(*, with_torch: bool, with_torch_xla: bool) -> DeviceTable:
     adapters = [
         frameworks.named("jax"),
-        frameworks.named("torch") if importlib.util.find_spec("torch") else None,
-        frameworks.named("torch_xla") if "torch_xla" in sys.modules else None,
+        frameworks.named("torch") if with_torch else None,
+        frameworks.named("torch_xla") if with_torch_xla else None,
     ]
     return DeviceTable(
         DeviceRow(

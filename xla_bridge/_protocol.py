@@ -101,7 +101,12 @@ device_caches.append(_import_route.cache_clear)
 def import_to_jax(x: Any, device: Any, copy: bool | None, narrow: Narrow) -> Any:
     if not _trees.TYPES.has_type_of(x):
         _check_tensor(x)
-    return _import_route()(x, device, copy, False, "K", narrow)
+    route = _import_route()
+    if device is None:
+        return route(x, None, copy, False, "K", narrow)
+    from xla_bridge.frameworks.jax import stock
+
+    return stock.import_to(device, lambda place: route(x, place, copy, False, "K", narrow))
 
 
 def from_dlpack(x: Any, device: Any = None, copy: bool | None = None) -> Any:

@@ -207,3 +207,24 @@ def test_no_setting_changes():
     before = settings()
     xb.to_jax(xb.to_torch_xla(jnp.ones(4), donate=True) * 2, donate=True)
     assert settings() == before
+
+
+def test_wrap_jax_takes_and_gives_xla_tensors():
+    x = on_xla(ramp(4)).requires_grad_()
+    result = xb.wrap_jax(jnp.sin)(x * 2)
+    result.sum().backward()
+    assert (result.device, x.grad.device) == (XLA, XLA)
+    np.testing.assert_allclose(x.grad.cpu(), 2 * np.cos(2 * ramp(4)), rtol=1e-5)
+
+
+def test_install_gives_xla_tensors_the_protocol():
+    tensor = on_xla(ramp(3, 4)).T * 2
+    xb.install()
+    try:
+        for from_dlpack in (torch.from_dlpack, np.from_dlpack, jnp.from_dlpack):
+            assert_holds(from_dlpack(tensor), ramp(3, 4).T * 2)
+        assert_holds(np.from_dlpack(torch.ones(1)), np.ones(1, np.float32))
+    finally:
+        xb.uninstall()
+    with pytest.raises((RuntimeError, ValueError)):
+        torch.from_dlpack(tensor)
