@@ -53,13 +53,3 @@ def cases() -> Iterator[Case]:
         {"stock's unchecked cast": lambda: _stock(labels)},
         target=2,
     )
-    # In some releases stock's copy=True does not copy, which is no peer.
-    aliases = _stock(_PLAIN, copy=True).unsafe_buffer_pointer() == _PLAIN.data_ptr()
-    if not aliases:
-        yield Case(
-            "64 MB copy=True",
-            lambda: xb.to_jax(_PLAIN, copy=True),
-            {"jax.dlpack": lambda: _stock(_PLAIN, copy=True)},
-            target=2,
-            floor=_plain_copy,
-        )

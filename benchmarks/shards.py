@@ -24,4 +24,4 @@ def cases() -> Iterator[Case]:
         return jax.device_put(batch.numpy(), sharding).block_until_ready()
 
     yield Case("16 MB batch over 8 devices", ours, {"device_put of stock": by_dlpack}, target=20)
-    yield Case("the same, beside NumPy", ours, {"device_put of .numpy()": by_numpy}, target=1)
+    yield Case("16 MB batch, beside NumPy", ours, {"device_put of .numpy()": by_numpy}, target=1)

@@ -1,5 +1,6 @@
 """Hand-offs that share memory."""
 
+import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -39,7 +40,7 @@ def _single_tensors() -> Iterator[Case]:
         xb.to_jax,
         {"jax.dlpack": jax.dlpack.from_dlpack},
         floor=_bare_in,
-        prepare=lambda: torch.ones(1024),
+        prepare=functools.partial(torch.ones, 1024),
     )
     yield Case(
         "NumPy to JAX, 4 KB",
@@ -81,9 +82,11 @@ def _single_tensors() -> Iterator[Case]:
         lambda: xb.to_torch(large_array),
         {"ours at 4 KB": lambda: xb.to_torch(array)},
     )
-    step = jax.jit(lambda x: jnp.tanh(x).sum())
-    yield Case(
-        "small jitted step fed from torch",
+
+
+def _fed_from_torch(name: str, step: Any, tensor: torch.Tensor) -> Case:
+    return Case(
+        f"small {name} fed from torch",
         lambda: step(xb.to_jax(tensor)).block_until_ready(),
         {
             "f(t.numpy())": lambda: step(tensor.numpy()).block_until_ready(),
@@ -92,6 +95,13 @@ def _single_tensors() -> Iterator[Case]:
         target=1,
         floor=lambda: step(_bare_in(tensor)).block_until_ready(),
     )
+
+
+def _steps() -> Iterator[Case]:
+    batch, weights = torch.ones(32, 32), jnp.ones((32, 32))
+    descend = jax.jit(lambda w, x: w - 0.1 * jax.grad(lambda w: jnp.tanh(x @ w).sum())(w))
+    yield _fed_from_torch("jitted training step", functools.partial(descend, weights), batch)
+    yield _fed_from_torch("jitted reduction", jax.jit(lambda x: jnp.tanh(x).sum()), batch)
 
 
 def _wide(leaves: list[Any]) -> Any:
@@ -126,6 +136,7 @@ def _trees(name: str, tensors: Any) -> Iterator[Case]:
 
 def cases() -> Iterator[Case]:
     yield from _single_tensors()
+    yield from _steps()
     leaves = [torch.ones(1024) for _ in range(10_000)]
     yield from _trees("1,000 leaves", _wide(leaves[:1000]))
     yield from _trees("10,000 leaves", _wide(leaves))
