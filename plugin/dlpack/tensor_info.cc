@@ -64,8 +64,9 @@ void CheckStrides(const TensorInfo& info) {
   uintptr_t edge = 0;
   overflow |= __builtin_sub_overflow(high, low, &span);
   overflow |= __builtin_add_overflow(info.address(), high, &edge);
+  // Nothing lies at address 0, which a window would take for "no data".
   overflow |= info.data != nullptr &&
-              __builtin_add_overflow(info.address(), low, &edge);
+              (__builtin_add_overflow(info.address(), low, &edge) || edge == 0);
   if (overflow) {
     Invalid("its shape ", ToString(info.shape), " and strides ",
             ToString(info.strides), " reach outside the address space");

@@ -52,6 +52,15 @@ void RefusedTensorIsNotAdopted() {
   CHECK(producer.deletions == 0);
 }
 
+void NoElementLiesAtTheNullAddress() {
+  const auto reversed = [](uintptr_t address) {
+    return MakeInfo(reinterpret_cast<void*>(address), kHost,
+                    DType::FromName("uint8"), {9}, {-1});
+  };
+  CHECK(KindThrown([&] { reversed(8); }) == ErrorKind::kInvalidTensor);
+  CHECK(reversed(9).Window({8}, {1}).address() == 1);
+}
+
 void ExportFoldsTheOffsetAndKeepsItsOwnShape() {
   Producer producer;
   producer.managed.flags = DLPACK_FLAG_BITMASK_READ_ONLY;
@@ -102,6 +111,7 @@ int main() {
   using namespace xla_bridge;
   DeleterRunsOnceAfterViewsOnManyThreads();
   RefusedTensorIsNotAdopted();
+  NoElementLiesAtTheNullAddress();
   ExportFoldsTheOffsetAndKeepsItsOwnShape();
   OffsetOfAHandleIsKeptApart();
   EveryDTypeSurvivesDLPackAndItsName();
