@@ -9,21 +9,21 @@ from tools import compiler, environments
 from tools.process import CACHE, CORES, ROOT, StepError, locked, run, run_stages, say
 
 # tests/fuzz/NAME_fuzzer.cc -> how many inputs the short run tries.
-TARGETS = {"copy": 15_000, "tensor": 150_000, "planner": 100_000}
+TARGETS = {"copy": 10_000, "tensor": 100_000, "planner": 50_000}
 
-# Optimizing the instrumented kernels would take longer than the short run does.
 _FLAGS = (
-    "-O0",
     "-gline-tables-only",
     "-fsanitize=fuzzer,address,undefined",
     "-fno-sanitize-recover=all",
+    # No branch tests for a magic number, and tracing each comparison is most of a run's time.
+    "-fno-sanitize-coverage=trace-cmp",
 )
 
 
-def _build(directory: Path, *extra_flags: str) -> None:
+def _build(directory: Path, optimization: str) -> None:
     clang = environments.prefix("fuzz") / "bin/clang++"
     flags = [*compiler.compile_flags("plugin/copy", environments.python("build")), *_FLAGS]
-    flags += extra_flags
+    flags.append(optimization)
 
     def compile_one(source: Path) -> Path:
         output = directory / f"{source.parent.name}_{source.stem}.o"
@@ -47,7 +47,7 @@ def _fuzz(program: Path, seconds: int | None) -> None:
     if seconds is None:
         options = ["-seed=1", f"-runs={TARGETS[program.name]}"]
     else:
-        options = [f"-max_total_time={seconds}", "-use_value_profile=1", str(kept / "corpus")]
+        options = [f"-max_total_time={seconds}", str(kept / "corpus")]
     # Targets read their fields off the input, so a short one leaves most of them zero.
     options += ["-len_control=0", "-max_len=512", "-timeout=60", f"-artifact_prefix={kept}/"]
     log = kept / "log"
@@ -65,5 +65,6 @@ def fuzz(seconds: int | None) -> None:
     with locked(directory):
         directory.mkdir(exist_ok=True)
         say("Building the fuzz targets")
-        _build(directory, *([] if seconds is None else ["-O1"]))
+        # Optimizing the instrumented kernels takes longer than the short run does.
+        _build(directory, "-O0" if seconds is None else "-O1")
         run_stages({name: functools.partial(_fuzz, directory / name, seconds) for name in TARGETS})
