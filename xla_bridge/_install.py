@@ -35,7 +35,8 @@ def _jax_patches(narrow: Narrow) -> Iterator[_Patch]:
             return _protocol.import_to_jax(external_array, device, copy, narrow)
         except (CopyRequiredError, InvalidTensorError) as error:
             # Stock refused these tensors with JAX's own error, or a deleted one with TypeError.
-            raise _also(type(error), stock.RUNTIME_ERROR)(*error.args) from None
+            cls: Any = type(error)
+            raise _also(cls, stock.RUNTIME_ERROR)(*error.args) from None
 
     def to_dlpack(
         x: Any,

@@ -9,7 +9,7 @@ import jax
 import torch
 
 
-def _key(leaf: Any) -> Hashable:
+def _key(leaf: Any) -> tuple[type, Any]:
     # 1, 1.0 and True are equal, and so are 0.0 and -0.0. Tensors compare element by element.
     if isinstance(leaf, float | complex):
         return type(leaf), repr(leaf)

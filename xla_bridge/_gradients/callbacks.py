@@ -65,7 +65,7 @@ def _rescue(storages: list[weakref.ref[torch.UntypedStorage]]) -> None:
             if storage.device.type != "cpu":
                 raise RuntimeError("The torch function keeps an input. It must keep a clone.")
             # The one public call that gives a storage, and so all of its views, other memory.
-            storage.share_memory_()  # type: ignore[no-untyped-call]
+            storage.share_memory_()
 
 
 def _view(buffer: Any) -> torch.Tensor:
@@ -95,7 +95,7 @@ def _directly(kernel: Kernel, results: Sequence[jax.ShapeDtypeStruct], *arrays: 
         if device_type == CPU:
             _run_in_place(kernel, view, outputs, inputs)
             return
-        stream = torch.cuda.ExternalStream(context.stream, index)  # type: ignore[no-untyped-call]
+        stream = torch.cuda.ExternalStream(context.stream, index)
         with torch.cuda.device(index), torch.cuda.stream(stream):
             _run_in_place(kernel, view, outputs, inputs)
 
@@ -109,7 +109,7 @@ def _through_host(kernel: Kernel, results: Sequence[jax.ShapeDtypeStruct], *arra
         # These may view buffers that end with the callback.
         tensors = ROUTES["torch"](list(inputs), None, True, False, "K", "check")
         leading = tensors[0].ndim - rank if tensors else 0
-        batch = torch.broadcast_shapes(*(tensor.shape[:leading] for tensor in tensors))  # type: ignore[no-untyped-call]
+        batch = torch.broadcast_shapes(*(tensor.shape[:leading] for tensor in tensors))
         outputs = [
             torch.empty(batch + each.shape, dtype=DTYPES[numpy_framework.dtype_name(each.dtype)])
             for each in results

@@ -54,7 +54,7 @@ class _Kernel:
         self._x64 = x64
         self._derived: dict[Hashable, _Kernel] = {}
 
-    def run(self, constants: list[Any], tensors: Sequence[torch.Tensor]) -> tuple[list[Any], Any]:
+    def run(self, constants: list[Any], tensors: Sequence[Any]) -> tuple[list[Any], Any]:
         """Returns the leaves of the result, as tensors that nothing else reaches, and its tree."""
         with enable_x64() if self._x64 else contextlib.nullcontext():
             arrays = _to_jax()(list(tensors), None, None, False, "K", "check")

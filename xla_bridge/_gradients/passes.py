@@ -47,7 +47,7 @@ class Passes:
         self, varied: Sequence[int], given: Sequence[int], ranks: Sequence[int], tensors: Tensors
     ) -> Tensors:
         """From the residuals, the inputs and the `given` cotangents, to the `varied` gradients."""
-        with torch.enable_grad():  # type: ignore[no-untyped-call]
+        with torch.enable_grad():
             return self._map(functools.partial(self._backward, varied, given), ranks, tensors)
 
     def _forward(self, tensors: Tensors, position: int | None) -> Tensors:
@@ -151,7 +151,7 @@ class Passes:
         leading = tensors[0].ndim - ranks[0] if tensors else 0
         if leading == 0:
             return one(tensors, 0)
-        batch = torch.broadcast_shapes(*(tensor.shape[:leading] for tensor in tensors))  # type: ignore[no-untyped-call]
+        batch = torch.broadcast_shapes(*(tensor.shape[:leading] for tensor in tensors))
         if self._can_vmap:
             try:
                 return _vectorized(one, tensors, batch)
@@ -161,7 +161,7 @@ class Passes:
         spread = [tensor.expand(batch + tensor.shape[leading:]) for tensor in tensors]
         indexes = enumerate(itertools.product(*map(range, batch)))
         examples = [one([tensor[index] for tensor in spread], i) for i, index in indexes]
-        return [torch.stack(each).unflatten(0, batch) for each in zip(*examples, strict=True)]  # type: ignore[no-untyped-call]
+        return [torch.stack(each).unflatten(0, batch) for each in zip(*examples, strict=True)]
 
 
 def _vectorized(one: _OneExample, tensors: Tensors, batch: torch.Size) -> Tensors:

@@ -113,7 +113,7 @@ class Supervisor(TorchDispatchMode):
         seed: int | None = None,
         guarded: Sequence[int] = (),
     ) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self._storages = [tensor.untyped_storage() for tensor in tensors]
         self._positions = {id(storage): i for i, storage in enumerate(self._storages)}
         self._guarded = guarded
@@ -125,10 +125,11 @@ class Supervisor(TorchDispatchMode):
     def note_write(self, tensor: Any) -> None:
         if isinstance(tensor, torch.Tensor) and tensor.layout == torch.strided:
             position = self._positions.get(id(tensor.untyped_storage()))
+            if position is None:
+                return
             if position in self._guarded:
                 raise WouldWrite(position)
-            if position is not None:
-                self.written.add(position)
+            self.written.add(position)
 
     def __torch_dispatch__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None

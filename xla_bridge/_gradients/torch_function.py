@@ -81,7 +81,7 @@ class TorchFunction:
         self.is_random = True
         self.written = set() if supervision.CAN_WATCH else set(range(len(inputs)))
         params, args, kwargs = frame.fill(inputs)
-        buffers = dict(self._fn.named_buffers()) if self._is_module else {}
+        buffers = dict(fn.named_buffers()) if isinstance(fn, torch.nn.Module) else {}
         self._buffers = {name: b for name, b in buffers.items() if name not in (params or ())}
         self.state = {name: _struct(buffer) for name, buffer in self._buffers.items()}
         if result_shape is None:

@@ -48,7 +48,7 @@ def _new_seed(arrays: Sequence[Any]) -> Any:
 
 
 def _is_inexact(each: jax.ShapeDtypeStruct) -> bool:
-    return bool(jax.dtypes.issubdtype(each.dtype, np.inexact))
+    return bool(jax.numpy.issubdtype(each.dtype, np.inexact))
 
 
 def _compile(function: TorchFunction, inputs: Sequence[jax.ShapeDtypeStruct]) -> Any:

@@ -170,13 +170,10 @@ class Jax(Adapter):
 
     def adopt(self, tensor: _core.Tensor, tenure: Tenure) -> Any:
         info = tensor.info
-        place = info.device, self._kind
-        array = moves.find(info) if tenure == "move" else None
-        if (
-            array is not None
-            and devices.locate(*array.devices(), array.sharding.memory_kind) == place
-        ):
-            return moves.take_back(info)
+        if tenure == "move" and (array := moves.find(info)) is not None:
+            (device,) = array.devices()
+            if devices.locate(device, array.sharding.memory_kind) == (info.device, self._kind):
+                return moves.take_back(info)
         return devices.intake(info.device, self._kind).adopt(tensor)
 
     def snapshot(self, host: _core.Tensor, dtype: str, device: Device) -> Any:

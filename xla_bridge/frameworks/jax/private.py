@@ -159,7 +159,8 @@ def copy_in(host: Any, sharding: jax.sharding.Sharding) -> Any:
         return array
     # device_put reads its argument after it returns, and on a CPU it aliases aligned memory.
     with eagerly():
-        if next(iter(sharding.device_set)).platform != "cpu":
+        device: Any = next(iter(sharding.device_set))
+        if device.platform != "cpu":
             return jax.device_put(host.copy(), sharding)
         array = jax.device_put(host, sharding)
         if array.unsafe_buffer_pointer() == host.ctypes.data:

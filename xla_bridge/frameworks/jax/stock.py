@@ -10,7 +10,7 @@ import jax.dlpack
 from jax.experimental.layout import Format
 
 MODULE = jax.dlpack
-RUNTIME_ERROR: type[Exception] = jax.errors.JaxRuntimeError
+RUNTIME_ERROR: Any = jax.errors.JaxRuntimeError
 
 
 def import_to(device: Any, import_: Callable[[Any], Any]) -> Any:
@@ -21,7 +21,7 @@ def import_to(device: Any, import_: Callable[[Any], Any]) -> Any:
             array if device.layout in (None, array.format.layout) else jax.device_put(array, device)
         )
     if isinstance(device, jax.sharding.Sharding) and len(device.device_set) == 1:
-        (only,) = device.device_set
+        only: Any = next(iter(device.device_set))
         # Stock gives an array on that device, and not one with that sharding.
         if device.memory_kind == only.default_memory().kind:
             device = only

@@ -70,7 +70,7 @@ def make_ready(device: Device, consumer: int | None) -> None:
         return
     producer = _MODULES[device[0]].current_stream(device[1])
     if device[0] == _GPU and consumer is not None and consumer > _LAST_SPECIAL_STREAM:
-        torch.cuda.ExternalStream(consumer, device[1]).wait_stream(producer)  # type: ignore[no-untyped-call]
+        torch.cuda.ExternalStream(consumer, device[1]).wait_stream(producer)
     else:
         producer.synchronize()
 

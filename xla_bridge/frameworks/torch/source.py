@@ -51,7 +51,7 @@ def as_tensor(tensor: torch.Tensor) -> _core.Tensor:
     return _view(storage.Hold(tensor))
 
 
-def empty_out(tensor: torch.Tensor) -> None:
+def empty_out(tensor: Any) -> None:
     with torch.inference_mode(tensor.is_inference()), torch.no_grad():
         tensor.set_()
 
@@ -62,7 +62,7 @@ def _compute_xla(tensors: list[torch.Tensor]) -> tuple[str, list[Any]]:
     return "torch_xla", source.capsules_of(tensors)
 
 
-def peek(tensor: torch.Tensor) -> Any:
+def peek(tensor: Any) -> Any:
     """The `peek` of the native route."""
     if not tensor.is_cpu:
         return _compute_xla if tensor.is_xla else None

@@ -50,12 +50,10 @@ def local_devices() -> list[str]:
 
 def from_shards(
     shards: Sequence[tuple[Box, torch.Tensor]], shape: tuple[int, ...], mesh: Any, spec: Any
-) -> torch.Tensor:
+) -> Any:
     """Returns an SPMD tensor of a CPU tensor for each of `local_devices`."""
-    result: torch.Tensor
     if _from_cpu_shards is not None:
-        result = _from_cpu_shards([t for _, t in shards], mesh.get_op_sharding(spec), list(shape))
-        return result
+        return _from_cpu_shards([t for _, t in shards], mesh.get_op_sharding(spec), list(shape))
     whole = torch.zeros(shape, dtype=shards[0][1].dtype, device="cpu")
     for box, tensor in shards:
         whole[index_of(box)] = tensor

@@ -1,0 +1,41 @@
+"""The code in the manual runs, its links lead somewhere, and the reference is complete."""
+
+import re
+
+import pytest
+
+import xla_bridge as xb
+from tests import packages, processes
+
+PAGES = [processes.ROOT / "README.md", *sorted((processes.ROOT / "docs").glob("*.md"))]
+# What these do lasts for the rest of a process.
+NEEDS_OWN_PROCESS = re.compile(r"torch_xla,|init_process_group|register_")
+
+
+def blocks():
+    # tests/pjrt runs its own page, and checks the result.
+    for page in (page for page in PAGES if page.stem != "pjrt"):
+        for number, code in enumerate(re.findall(r"(?s)```python\n(.*?)```", page.read_text()), 1):
+            marks = [packages.needs("torch_xla")] if "torch_xla," in code else []
+            yield pytest.param(code, id=f"{page.stem}-{number}", marks=marks)
+
+
+@pytest.mark.parametrize("code", blocks())
+def test_code_runs(code):
+    if NEEDS_OWN_PROCESS.search(code):
+        processes.run_code(code, GLOO_SOCKET_IFNAME="lo")
+    else:
+        exec(code, {})
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+def test_links_lead_somewhere(page):
+    for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        text = (page.parent / path if path else page).read_text()
+        headings = [heading.lower().replace(" ", "-") for heading in re.findall(r"# (.*)", text)]
+        assert not anchor or anchor in headings
+
+
+def test_reference_has_every_public_name():
+    reference = (processes.ROOT / "docs/api.md").read_text()
+    assert [name for name in xb.__all__ if not re.search(rf"[` ]{name}[`(]", reference)] == []
