@@ -164,6 +164,19 @@ class OutOfJaxTest(parameterized.TestCase):
             snapshot = xb.to_jax(xb.to_torch(array, donate=True, copy=False), copy=True)
         assert_holds(snapshot, expected)
 
+    def test_move_inside_a_trace_over_a_mesh(self):
+        mesh, spec = jax.sharding.Mesh(jax.devices()[:2], "x"), jax.sharding.PartitionSpec("x")
+        arrays, moved = [make("jax", ramp(4)) for _ in range(2)], []
+
+        def body(x):
+            moved.append(xb.to_numpy(arrays.pop(), donate=True, copy=False))
+            return x
+
+        jax.jit(jax.shard_map(body, mesh=mesh, in_specs=spec, out_specs=spec))(ramp(2))
+        with jax.set_mesh(mesh):
+            jax.jit(body)(ramp(2))
+        assert_holds(np.stack(moved), np.stack([ramp(4)] * 2))
+
     def test_round_trip_leaves_an_array_uncommitted(self):
         self.assertFalse(xb.to_jax(jnp.ones(4) + 1, donate=True).committed)
 

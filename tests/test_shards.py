@@ -156,6 +156,10 @@ class ShardsTest(parameterized.TestCase):
             self.assertEqual(pointers(back), pointers(array))
             assert_laid_out(back, array.sharding)
 
+    def test_shards_of_another_layout_are_refused(self):
+        with self.assertRaisesRegex(ValueError, "puts another there"):
+            xb.from_shards(xb.shards(sharded("rows")), sharding_of("rows_other_order"), WHOLE.shape)
+
     def test_array_on_one_device(self):
         (shard,) = xb.shards(jnp.ones(3), "numpy")
         assert_holds(shard.data, np.ones(3, np.float32))

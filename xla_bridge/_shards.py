@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 from xla_bridge import _core, _trees, frameworks
-from xla_bridge._adapter import Arrangement, Piece, Source
+from xla_bridge._adapter import Arrangement, Box, Piece, Source, box_of
 from xla_bridge._errors import DeviceError, NotATensorError, ShardingError
 from xla_bridge._handoff import HandOff
 
@@ -86,7 +86,7 @@ def from_shards(
     shape = tuple(shape)
     try:
         slots = shardings.slots(sharding, shape)
-        values = _in_order(list(tensors), [slot.device for slot in slots])
+        values = _in_order(list(tensors), {slot.device: slot.box for slot in slots}, shape)
     except ShardingError as error:
         raise ShardingError(f"Cannot assemble the array: {error}.") from None
     target = ADAPTER.piece_target(slots[0].kind, keeps_own=False)
@@ -117,7 +117,8 @@ def from_shards(
     return shardings.assemble(sharding, shape, arrays)
 
 
-def _in_order(tensors: list[Any], devices: list[Any]) -> list[Any]:
+def _in_order(tensors: list[Any], boxes: dict[Any, Box], shape: tuple[int, ...]) -> list[Any]:
+    devices = list(boxes)
     if len(tensors) != len(devices) or not devices:
         raise ShardingError(
             f"its sharding has {len(devices)} devices in this process, and {len(tensors)} shards "
@@ -127,6 +128,12 @@ def _in_order(tensors: list[Any], devices: list[Any]) -> list[Any]:
         by_device = {shard.device: shard.data for shard in tensors}
         if by_device.keys() != set(devices):
             raise DeviceError(f"The shards are for {list(by_device)}, and must be for {devices}.")
+        for shard in tensors:
+            if len(shard.index) != len(shape) or box_of(shard.index, shape) != boxes[shard.device]:
+                raise ShardingError(
+                    f"the shard on {shard.device!r} is the block {shard.index}, and the sharding "
+                    "puts another there"
+                )
         tensors = [by_device[device] for device in devices]
     for tensor in tensors:
         if frameworks.owner_of(tensor) is None:

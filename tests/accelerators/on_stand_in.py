@@ -138,6 +138,7 @@ class TransferTest(parameterized.TestCase):
         self.assertTrue(moved.is_deleted())
 
     def test_failing_upload_loses_no_value(self):
+        xb.to_jax(torch.ones(1), device=DEVICES[5])  # The first use tries the device out.
         tree = [torch.full((4,), float(i)) for i in range(3)]
         with (
             PLUGIN.failing("PJRT_Client_BufferFromHostBuffer", after=1),

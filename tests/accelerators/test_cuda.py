@@ -142,3 +142,17 @@ def test_cupy_consumes_an_export(cupy):
     array = late(jnp.ones(SIZE))
     view = cupy.from_dlpack(xb.export(array))
     assert (view.data.ptr, float(view.sum())) == (pointer(array), SIZE)
+
+
+def test_wrapped_module_sees_a_queued_update_of_its_weights():
+    layer = torch.nn.Linear(4, 4, bias=False, device="cuda")
+    gradient = jax.jit(jax.grad(lambda x: xb.wrap_torch(layer)(x).sum()))
+    gradient(jnp.ones(4)).block_until_ready()
+    torch.cuda._sleep(SLEEP_CYCLES)
+    torch.nn.init.ones_(layer.weight)
+    assert gradient(jnp.ones(4)).tolist() == [4] * 4
+
+
+def test_wrap_jax():
+    x = torch.rand(8, dtype=torch.float64, device="cuda", requires_grad=True)
+    assert torch.autograd.gradcheck(xb.wrap_jax(jnp.sin), x)

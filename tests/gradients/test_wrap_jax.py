@@ -1,5 +1,7 @@
 """JAX functions inside torch's autograd, held against the same functions written natively."""
 
+from types import SimpleNamespace
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -86,12 +88,16 @@ class WrapJaxTest(parameterized.TestCase):
                 *(torch.autograd.grad(y.sum(), x) for y in (result["rows"], expected))
             )
 
-    def test_each_pass_is_traced_once(self):
+    def test_one_trace_serves_both_passes(self):
         traces = []
         counted = xb.wrap_jax(lambda x: traces.append(x) or jnp.sin(x))
         for _ in range(3):
             counted(operands()[0]).sum().backward()
-        self.assertLen(traces, 2)
+        self.assertLen(traces, 1)
+
+    def test_static_argument_that_can_change_is_refused(self):
+        with self.assertRaisesRegex(TypeError, "must be hashable"):
+            xb.wrap_jax(lambda x, config: x * config.scale)(torch.ones(1), SimpleNamespace(scale=2))
 
     def test_no_grad_and_inference_mode(self):
         for context in (torch.no_grad, torch.inference_mode):

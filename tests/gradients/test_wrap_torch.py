@@ -1,5 +1,6 @@
 """torch functions inside JAX, held against the same functions written natively."""
 
+import itertools
 import threading
 
 import jax
@@ -198,6 +199,21 @@ class SafetyTest(parameterized.TestCase):
         assert_holds(xb.wrap_torch(double)(array), values(X) * 2)
         assert_holds(array, X)
 
+    @parameterized.parameters(lambda f: f, jax.vmap)
+    def test_function_that_is_not_repeatable_has_no_gradient(self, transform):
+        scales = itertools.count(1)
+        wrapped = transform(xb.wrap_torch(lambda x: x * 2 ** next(scales)))
+        with self.assertRaisesRegex(Exception, "gradient would be wrong"):
+            jax.grad(lambda x: wrapped(x).sum())(X).block_until_ready()
+
+    def test_number_that_depends_on_data_is_not_frozen(self):
+        with self.assertRaisesRegex(TypeError, "Return a tensor"):
+            xb.wrap_torch(lambda x: (x, x.mean().item()))(X)
+
+    def test_jax_function_inside_the_torch_function(self):
+        sine = xb.wrap_jax(jnp.sin)
+        assert_close(jax.jit(xb.wrap_torch(lambda x: sine(x) * 2))(X), 2 * jnp.sin(X))
+
     def test_gradient_through_an_in_place_operation(self):
         gradient = jax.grad(lambda x: xb.wrap_torch(torch.relu_)(x).sum())(X)
         assert_close(gradient, X > 0)
@@ -269,6 +285,12 @@ class RandomTest(parameterized.TestCase):
         value, gradient = jax.jit(lambda x: value_and_mask(xb.wrap_torch(dropout), x))(ones)
         assert_holds(gradient, value)
 
+    def test_generator_of_the_functions_own_is_honored(self):
+        def fixed(x):
+            return x * torch.rand(x.shape, generator=torch.Generator().manual_seed(0))
+
+        assert_holds(xb.wrap_torch(fixed)(self.ONES), values(fixed(torch.ones(4, 256))))
+
     def test_manual_seed_reproduces_the_draws(self):
         wrapped, results = xb.wrap_torch(dropout), []
         for _ in range(2):
@@ -293,7 +315,7 @@ class RandomTest(parameterized.TestCase):
     @pytest.mark.private_api
     def test_function_that_turns_random_after_tracing_raises(self):
         layer = torch.nn.Dropout().eval()
-        gradient = jax.jit(jax.grad(lambda x: xb.wrap_torch(layer.forward)(x).sum()))
+        gradient = jax.jit(jax.grad(lambda x: xb.wrap_torch(lambda t: layer(t) + 0)(x).sum()))
         assert_holds(gradient(self.ONES), self.ONES)
         layer.train()
         with self.assertRaisesRegex(Exception, "Wrap it anew"):
@@ -345,6 +367,46 @@ class ModuleTest(parameterized.TestCase):
         assert_holds(wrapped(X), X)
         layer.train()
         self.assertIn(0, values(wrapped(X)))
+
+    def test_changes_to_the_module_are_seen(self):
+        layer = torch.nn.Linear(4, 4)
+        wrapped = xb.wrap_torch(layer)
+        wrapped(X)
+        layer.load_state_dict({"weight": torch.eye(4), "bias": torch.zeros(4)}, assign=True)
+        assert_close(wrapped(X), X)
+        layer.register_forward_hook(lambda module, args, result: -result)
+        assert_close(wrapped(X), -X)
+
+    def test_table_that_is_cached_on_first_use(self):
+        class Encoder(torch.nn.Linear):
+            table = None
+
+            def encode(self, x):
+                if self.table is None:
+                    self.table = torch.arange(4.0)
+                return x + self.table + self.bias
+
+        encoder = Encoder(4, 4)
+        assert_close(xb.wrap_torch(encoder.encode).apply({"bias": W[0]}, X), X + ramp(4) + W[0])
+        closure = xb.wrap_torch(lambda x: encoder.encode(x) - encoder.bias)
+        assert_close(closure(X), X + ramp(4))
+        assert_holds(encoder.table, ramp(4))
+
+    def test_module_that_replaces_a_buffer_is_refused(self):
+        class Counter(torch.nn.BatchNorm1d):
+            def forward(self, x):
+                self.running_mean = self.running_mean + 1
+                return x * self.running_mean
+
+        with self.assertRaisesRegex(ValueError, "replaces its buffer 'running_mean'"):
+            xb.wrap_torch(Counter(4))(X)
+
+    @pytest.mark.private_api
+    def test_closure_that_updates_a_module_is_refused(self):
+        norm = torch.nn.BatchNorm1d(4)
+        with self.assertRaisesRegex(ValueError, "Wrap the module"):
+            xb.wrap_torch(lambda x: norm(x) + 0)(X)
+        self.assertEqual(int(norm.num_batches_tracked), 0)
 
     def test_misuse_of_apply(self):
         with self.assertRaisesRegex(ValueError, "no parameter or buffer .*wieght"):

@@ -228,3 +228,14 @@ def test_install_gives_xla_tensors_the_protocol():
         xb.uninstall()
     with pytest.raises((RuntimeError, ValueError)):
         torch.from_dlpack(tensor)
+
+
+def test_wrap_jax_gives_each_gradient_the_device_of_its_input():
+    here, there = torch.ones(2, requires_grad=True), on_xla(ramp(2)).requires_grad_()
+    xb.wrap_jax(jnp.multiply)(here, there).sum().backward()
+    assert (here.grad.tolist(), there.grad.tolist()) == ([0, 1], [1, 1])
+
+
+def test_write_to_a_scalar_leaves_torch_xlas_constants_alone():
+    xb.to_torch(torch.tensor(3.0).to(XLA)).mul_(2)
+    assert (torch.ones(1, device=XLA) * 3.0).tolist() == [3]

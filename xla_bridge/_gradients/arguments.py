@@ -13,8 +13,14 @@ def _key(leaf: Any) -> tuple[type, Any]:
     # 1, 1.0 and True are equal, and so are 0.0 and -0.0. Tensors compare element by element.
     if isinstance(leaf, float | complex):
         return type(leaf), repr(leaf)
-    by_identity = isinstance(leaf, torch.Tensor) or not isinstance(leaf, Hashable)
-    return type(leaf), id(leaf) if by_identity else leaf
+    if isinstance(leaf, torch.Tensor):
+        return type(leaf), id(leaf)
+    if not isinstance(leaf, Hashable):
+        raise TypeError(
+            f"An argument of type {type(leaf).__name__} is static, and so must be hashable, as for "
+            "jax.jit. Freeze it, or register it as a pytree."
+        )
+    return type(leaf), leaf
 
 
 class Frame:

@@ -58,14 +58,15 @@ def _fill(outputs: Tensors, results: Tensors) -> None:
         output.copy_(result)
 
 
-def _rescue(storages: list[weakref.ref[torch.UntypedStorage]]) -> None:
-    """Moves the inputs that the function kept out of XLA's buffers, which are about to go."""
-    for reference in storages:
-        if (storage := reference()) is not None and storage.nbytes():
-            if storage.device.type != "cpu":
-                raise RuntimeError("The torch function keeps an input. It must keep a clone.")
-            # The one public call that gives a storage, and so all of its views, other memory.
-            storage.share_memory_()
+def _rescue(storages: list[weakref.ref[torch.UntypedStorage]]) -> bool:
+    """Moves the inputs that are still held out of XLA's buffers. Returns whether it could."""
+    held = [storage for ref in storages if (storage := ref()) is not None and storage.nbytes()]
+    if any(storage.device.type != "cpu" for storage in held):
+        return False
+    for storage in held:
+        # The one public call that gives a storage, and so all of its views, other memory.
+        storage.share_memory_()
+    return True
 
 
 def _view(buffer: Any) -> torch.Tensor:
@@ -83,7 +84,9 @@ def _run_in_place(kernel: Kernel, view: Any, outputs: Sequence[Any], inputs: Seq
         _fill(list(map(view, outputs)), kernel(tensors))
     finally:
         tensors.clear()
-        _rescue(storages)
+        is_safe = _rescue(storages)
+    if not is_safe:
+        raise RuntimeError("The torch function keeps an input. On a GPU it must keep a clone.")
 
 
 def _directly(kernel: Kernel, results: Sequence[jax.ShapeDtypeStruct], *arrays: Any) -> Any:
@@ -96,8 +99,12 @@ def _directly(kernel: Kernel, results: Sequence[jax.ShapeDtypeStruct], *arrays: 
             _run_in_place(kernel, view, outputs, inputs)
             return
         stream = torch.cuda.ExternalStream(context.stream, index)
+        # The function's own tensors, such as a module's, belong to torch's stream.
+        own = torch.cuda.default_stream(index)
+        stream.wait_stream(own)
         with torch.cuda.device(index), torch.cuda.stream(stream):
             _run_in_place(kernel, view, outputs, inputs)
+        own.wait_stream(stream)
 
     return buffer_callback(callback, list(results), vmap_method="expand_dims")(*arrays)
 

@@ -49,7 +49,7 @@ class _Kernel:
     """A compiled function of arrays, and the kernels derived from it."""
 
     def __init__(self, function: Flat, x64: bool) -> None:
-        self._function = function
+        # Derived kernels call this too, so that all of them share one trace of the function.
         self._compiled = jax.jit(function)
         self._x64 = x64
         self._derived: dict[Hashable, _Kernel] = {}
@@ -76,7 +76,7 @@ class _Kernel:
 
     def _of_some(self, constants: list[Any], inputs: list[Any], varied: Mask, kept: Mask) -> Any:
         def partial(*chosen: Any) -> list[Any]:
-            result = self._function(constants, _merged(inputs, varied, chosen))
+            result = self._compiled(constants, _merged(inputs, varied, chosen))
             return _chosen(jax.tree_util.tree_leaves(result), kept)
 
         return partial
@@ -104,7 +104,7 @@ class _Kernel:
         return self._derive(("jvp", varied, kept), forward)
 
     def vmap(self, axes: tuple[int | None, ...]) -> _Kernel:
-        return self._derive(("vmap", axes), jax.vmap(self._function, (None, list(axes))))
+        return self._derive(("vmap", axes), jax.vmap(self._compiled, (None, list(axes))))
 
 
 class _Call:
@@ -145,8 +145,11 @@ class _Node(torch.autograd.Function):
         if not any(given):
             return None, *nothing
         call = _Call(ctx.call.kernel.vjp(varied, given), ctx.call.constants)
-        gradients = _apply(call, *ctx.saved_tensors, *_chosen(cotangents, given))
-        return None, *_merged(nothing, varied, gradients)
+        inputs = ctx.saved_tensors
+        gradients = _apply(call, *inputs, *_chosen(cotangents, given))
+        # A call with any XLA tensor gives XLA tensors, also for an input that is not one.
+        homes = (tensor.device for tensor in _chosen(inputs, varied))
+        return None, *_merged(nothing, varied, list(map(torch.Tensor.to, gradients, homes)))
 
     @staticmethod
     def jvp(ctx: Any, _: None, *tangents: torch.Tensor | None) -> tuple[Any, ...]:

@@ -19,6 +19,7 @@ _Result = TypeVar("_Result")
 _OneExample = Callable[[Tensors, int | None], Tensors]
 
 _SEEDS = 2**31
+_NOISE = 1e-5  # What rounding may leave of an element that should be zero.
 _SEED_STEP = 0x61C88647  # Odd, so the examples of a batch get different seeds.
 
 
@@ -26,11 +27,22 @@ def draw_seed() -> int:
     return int(torch.randint(_SEEDS, (), device="cpu"))
 
 
+def _differs(result: torch.Tensor, expected: torch.Tensor) -> torch.Tensor:
+    """Whether two runs disagree by more than another order of summation explains."""
+    tolerance = 1e-3 if expected.dtype.itemsize > 2 else 0.1
+    wide = torch.complex64 if expected.is_complex() else torch.float32
+    result, expected = result.detach().to(wide), expected.to(wide)
+    # Infinities and NaNs say nothing either way.
+    error, size = (t.abs().nan_to_num(0, 0).sum() for t in (result - expected, expected))
+    return error > tolerance * size + _NOISE * expected.numel()
+
+
 class Passes:
     """Both passes. Each takes and returns tensors with `vmap`'s leading dimensions, if any.
 
     The backward pass recomputes the forward one, from its inputs and its residuals: the seed of a
-    random function, then the state that a module had before it updated it.
+    random function, then the state that a module had before it updated it. It checks that the
+    results are the same again.
     """
 
     def __init__(self, function: TorchFunction) -> None:
@@ -46,9 +58,20 @@ class Passes:
     def backward(
         self, varied: Sequence[int], given: Sequence[int], ranks: Sequence[int], tensors: Tensors
     ) -> Tensors:
-        """From the residuals, the inputs and the `given` cotangents, to the `varied` gradients."""
+        """Returns the `varied` gradients.
+
+        It takes the residuals, the inputs, the `given` results, and their cotangents.
+        """
         with torch.enable_grad():
-            return self._map(functools.partial(self._backward, varied, given), ranks, tensors)
+            one = functools.partial(self._backward, varied, given)
+            *gradients, differs = self._map(one, ranks, tensors) or [torch.tensor(False)]
+        if differs.any():
+            raise RuntimeError(
+                "The torch function gave another result when the backward pass ran it again, so "
+                "its gradient would be wrong. It must not depend on state that changes, or on "
+                "other random numbers than torch's. Wrap it anew after a change such as train()."
+            )
+        return gradients
 
     def _forward(self, tensors: Tensors, position: int | None) -> Tensors:
         function = self._function
@@ -62,23 +85,25 @@ class Passes:
         self, varied: Sequence[int], given: Sequence[int], tensors: Tensors, position: int | None
     ) -> Tensors:
         function = self._function
-        first_input, first_cotangent = self._seeds + len(function.state), len(tensors) - len(given)
-        state, inputs = tensors[self._seeds : first_input], tensors[first_input:first_cotangent]
+        first_input, first_result = self._seeds + len(function.state), len(tensors) - 2 * len(given)
+        state, inputs = tensors[self._seeds : first_input], tensors[first_input:first_result]
+        expected = tensors[first_result : -len(given)]
         # torch's complex gradients are the conjugates of JAX's.
-        cotangents = [cotangent.conj() for cotangent in tensors[first_cotangent:]]
+        cotangents = [cotangent.conj() for cotangent in tensors[-len(given) :]]
 
         def partial(*chosen: torch.Tensor) -> Tensors:
             replaced = dict(zip(varied, chosen, strict=True))
             results = function([replaced.get(i, t) for i, t in enumerate(inputs)], state)
             return [results[i] for i in given]
 
-        def differentiate(supervisor: supervision.Supervisor | None) -> Sequence[torch.Tensor]:
+        def differentiate(supervisor: supervision.Supervisor | None) -> Any:
             leaves = [inputs[i].detach().requires_grad_() for i in varied]
+            results = partial(*leaves)
             pairs = [
-                p for p in zip(partial(*leaves), cotangents, strict=True) if p[0].requires_grad
+                pair for pair in zip(results, cotangents, strict=True) if pair[0].requires_grad
             ]
             if not pairs:
-                return [torch.zeros_like(leaf) for leaf in leaves]
+                return results, [torch.zeros_like(leaf) for leaf in leaves]
             draws = supervisor and supervisor.draws
             gradients = torch.autograd.grad(
                 [result for result, _ in pairs],
@@ -91,29 +116,16 @@ class Passes:
                     "The function draws random numbers in its own backward pass, which wrap_torch "
                     "cannot replay. Turn torch's checkpointing off: wrap_torch recomputes anyway."
                 )
-            return gradients
+            return results, gradients
 
         if position is None:
-            gradients = torch.func.vjp(partial, *(inputs[i] for i in varied))[1](cotangents)
-        elif self._seeds:
-            gradients = self._supervised(differentiate, inputs, int(tensors[0]))
+            results, pull_back = torch.func.vjp(partial, *(inputs[i] for i in varied))[:2]
+            gradients = pull_back(cotangents)
         else:
-            gradients = self._without_draws(differentiate, inputs)
-        return [gradient.conj() for gradient in gradients]
-
-    def _without_draws(self, run: Callable[[Any], _Result], inputs: Tensors) -> _Result:
-        before = torch.get_rng_state()
-        result = self._supervised(run, inputs, None)
-        if not torch.equal(before, torch.get_rng_state()):
-            # Another thread may have drawn, so look closer.
-            with supervision.Supervisor() as seen:
-                run(None)
-            if seen.draws:
-                raise RuntimeError(
-                    "The function drew no random numbers when it was traced, and now it does, so "
-                    "its gradient would be wrong. Wrap it anew after a change such as train()."
-                )
-        return result
+            seed = int(tensors[0]) if self._seeds else None
+            results, gradients = self._supervised(differentiate, inputs, seed)
+        differs = torch.stack(list(map(_differs, results, expected))).any()
+        return [*(gradient.conj() for gradient in gradients), differs]
 
     def _supervised(
         self, run: Callable[[Any], _Result], inputs: Tensors, seed: int | None

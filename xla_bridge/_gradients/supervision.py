@@ -17,7 +17,7 @@ import torch
 from xla_bridge._adapter import PRIVATE_APIS
 
 try:
-    from torch._subclasses.fake_tensor import FakeTensorMode
+    from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
     from torch.utils._python_dispatch import TorchDispatchMode
 
     CAN_WATCH = PRIVATE_APIS
@@ -52,6 +52,14 @@ def reseeded(seed: int, device: torch.device) -> Iterator[None]:
         for gpu in gpus:
             torch.cuda.default_generators[gpu.index or 0].manual_seed(seed)
         yield
+
+
+def is_without_data(tensor: torch.Tensor) -> bool:
+    return CAN_WATCH and isinstance(tensor, FakeTensor)
+
+
+def _is_strided(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and value.layout == torch.strided
 
 
 def _named(operation: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
@@ -123,7 +131,7 @@ class Supervisor(TorchDispatchMode):
         self.draws = 0
 
     def note_write(self, tensor: Any) -> None:
-        if isinstance(tensor, torch.Tensor) and tensor.layout == torch.strided:
+        if _is_strided(tensor):
             position = self._positions.get(id(tensor.untyped_storage()))
             if position is None:
                 return
@@ -152,13 +160,41 @@ class Supervisor(TorchDispatchMode):
         device = kwargs.get("device") or next(beside, torch.device("cpu"))
         generator = self._generator(device)
         if (twin := _taking_generator(operation)) is not None:
-            return twin(**{**_named(operation, args, kwargs), "generator": generator})
+            named = _named(operation, args, kwargs)
+            return twin(**{**named, "generator": named.get("generator") or generator})
         if operation is torch.ops.aten.rand_like.default:
             return torch.empty_like(*args, **kwargs).uniform_(generator=generator)
         if operation is torch.ops.aten.randn_like.default:
             return torch.empty_like(*args, **kwargs).normal_(generator=generator)
         with reseeded(hash((self._seed, self.draws)) % 2**63, device):
             return operation(*args, **kwargs)
+
+
+class Rehearsal(Supervisor):
+    """Also stops a write to any tensor that is neither in `tensors` nor made in the block."""
+
+    def __init__(self, tensors: Sequence[torch.Tensor]) -> None:
+        super().__init__(tensors, seed=0)
+        self._made: dict[int, torch.UntypedStorage] = {}
+
+    def note_write(self, tensor: Any) -> None:
+        super().note_write(tensor)
+        if _is_strided(tensor):
+            key = id(tensor.untyped_storage())
+            if key not in self._made and key not in self._positions:
+                raise WouldWrite(-1)
+
+    def __torch_dispatch__(
+        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        result = super().__torch_dispatch__(func, types, args, kwargs)
+        # torch.tensor(...) reaches us as a "view" of what it has just made.
+        if func is torch.ops.aten.lift_fresh.default or not func.is_view:
+            for each in filter(
+                _is_strided, result if isinstance(result, list | tuple) else [result]
+            ):
+                self._made[id(each.untyped_storage())] = each.untyped_storage()
+        return result
 
 
 class RawAccess(torch.overrides.TorchFunctionMode):

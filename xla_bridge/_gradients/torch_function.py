@@ -2,35 +2,23 @@
 
 from __future__ import annotations
 
-import contextlib
-import copy
+import numbers
 import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import numpy as np
 import torch
 
 from xla_bridge import _trees, frameworks
-from xla_bridge._gradients import supervision
+from xla_bridge._gradients import modules, supervision
 from xla_bridge._gradients.arguments import Frame
 from xla_bridge.frameworks import numpy as numpy_framework
+from xla_bridge.frameworks.jax.private import eagerly
 from xla_bridge.frameworks.torch.source import DTYPES, dtype_name
 
 Tensors = list[torch.Tensor]
-
-
-def _skeleton(module: torch.nn.Module, *, share_buffers: bool) -> torch.nn.Module:
-    """Returns a copy of a module's Python objects, around the same parameters.
-
-    Calls swap its tensors on JAX's threads, and inference may leave tensors without data in it.
-    """
-    shared = [*module.parameters(), *(module.buffers() if share_buffers else ())]
-    if any(map(torch.nn.parameter.is_lazy, shared)):
-        raise ValueError("The module has uninitialized parameters. Call it once in torch first.")
-    # Tensors that are plain attributes may be inside a graph, which cannot be copied.
-    shared += [v for m in module.modules() for v in vars(m).values() if torch.is_tensor(v)]
-    return copy.deepcopy(module, {id(tensor): tensor for tensor in shared})
 
 
 def _default_device(fn: Any) -> torch.device:
@@ -75,7 +63,9 @@ class TorchFunction:
         self._frame = frame
         self._lock = threading.RLock()
         self._is_module = isinstance(fn, torch.nn.Module)
-        self._fn: Any = _skeleton(fn, share_buffers=True) if isinstance(fn, torch.nn.Module) else fn
+        self._fn: Any = (
+            modules.skeleton(fn, share_buffers=True) if isinstance(fn, torch.nn.Module) else fn
+        )
         self._paths: list[str] | None = None
         self.is_proven = False
         self.is_random = True
@@ -99,18 +89,57 @@ class TorchFunction:
         ]
 
     def _infer(self, inputs: Sequence[jax.ShapeDtypeStruct]) -> None:
-        if supervision.CAN_WATCH:
-            # It fails on whatever needs data, and the run on zeros shows any error that is real.
-            with contextlib.suppress(Exception):
-                self._run_without_data(inputs)
-                return
+        # The function may itself call JAX, which must not join the trace that we are in.
+        with eagerly(), torch.no_grad():
+            if not (supervision.CAN_WATCH and self._run_without_data(inputs)):
+                self._run_on_zeros(inputs)
+
+    def _scratch(self) -> Any:
+        return modules.skeleton(self._fn, share_buffers=False) if self._is_module else self._fn
+
+    def _run_without_data(self, inputs: Sequence[jax.ShapeDtypeStruct]) -> bool:
+        fn = self._scratch()
+        buffers = [fn.get_buffer(name) for name in self._buffers]
+        # Only the inputs lack data, so a table that the function builds and keeps is a real one.
+        with supervision.without_data():
+            tensors = _zeros(inputs, _default_device(self._fn))
         try:
-            self._run_on_zeros(inputs)
+            with supervision.Rehearsal([*tensors, *buffers]) as seen:
+                result = self._call(fn, tensors, {})
+        except supervision.WouldWrite:
+            raise ValueError(
+                "The torch function updates a tensor that is neither an input nor a buffer of the "
+                "wrapped module, and the backward pass would update it again. Wrap the module "
+                "that owns it, or pass it in."
+            ) from None
+        except Exception:
+            # It needs data. The run on zeros shows any error that is real.
+            return False
+        self._check_buffers_kept(fn, buffers)
+        self._learn(result)
+        self.is_proven, self.is_random = True, seen.draws > 0
+        self.written = {i for i in seen.written if i < len(tensors)}
+        numbered = enumerate(self.state.items(), len(tensors))
+        self.state = dict(item for i, item in numbered if i in seen.written)
+        return True
+
+    def _run_on_zeros(self, inputs: Sequence[jax.ShapeDtypeStruct]) -> None:
+        fn, device = self._scratch(), _default_device(self._fn)
+        buffers = [fn.get_buffer(name) for name in self._buffers]
+        try:
+            with supervision.reseeded(0, device):
+                self._learn(self._call(fn, _zeros(inputs, device), {}))
         except Exception as error:
             error.add_note(
                 "wrap_torch ran it on zeros to learn its result; result_shape avoids that."
             )
             raise
+        self._check_buffers_kept(fn, buffers)
+        if any(isinstance(leaf, numbers.Number | np.ndarray) for leaf in self._tree.leaves()):
+            raise TypeError(
+                "The torch function returns a number or a NumPy array, which may depend on data "
+                "and would be frozen. Return a tensor."
+            )
         # XLA drops a call whose results are empty, so no later run could show that they are not.
         if any(each.size == 0 for each in self.results) and all(each.size for each in inputs):
             raise ValueError(
@@ -118,25 +147,10 @@ class TorchFunction:
                 "depend on data, which JAX does not allow. If it does not, pass result_shape."
             )
 
-    def _scratch(self) -> Any:
-        return _skeleton(self._fn, share_buffers=False) if self._is_module else self._fn
-
-    def _run_without_data(self, inputs: Sequence[jax.ShapeDtypeStruct]) -> None:
-        fn, device = self._scratch(), _default_device(self._fn)
-        buffers = [fn.get_buffer(name) for name in self._buffers]
-        with torch.no_grad(), supervision.without_data():
-            tensors = _zeros(inputs, device)
-            with supervision.Supervisor([*tensors, *buffers]) as seen:
-                self._learn(self._call(fn, tensors, {}))
-        self.is_proven, self.is_random = True, seen.draws > 0
-        self.written = {i for i in seen.written if i < len(tensors)}
-        numbered = enumerate(self.state.items(), len(tensors))
-        self.state = dict(item for i, item in numbered if i in seen.written)
-
-    def _run_on_zeros(self, inputs: Sequence[jax.ShapeDtypeStruct]) -> None:
-        device = _default_device(self._fn)
-        with torch.no_grad(), supervision.reseeded(0, device):
-            self._learn(self._call(self._scratch(), _zeros(inputs, device), {}))
+    def _check_buffers_kept(self, fn: Any, before: Tensors) -> None:
+        for name, buffer in zip(self._buffers, before, strict=True):
+            if fn.get_buffer(name) is not buffer:
+                raise ValueError(f"The module replaces its buffer {name!r}. Update it in place.")
 
     def _learn(self, result: Any) -> None:
         self._tree = _trees.flatten(result)
@@ -167,6 +181,11 @@ class TorchFunction:
         if type(result) is torch.Tensor and len(self._is_tensor) == 1:
             return [result]
         tree = _trees.flatten(result)
+        if any(map(supervision.is_without_data, tree.leaves())):
+            raise RuntimeError(
+                "The torch function kept a tensor from the run without data that found its shapes. "
+                "Reset what it caches, and pass result_shape."
+            )
         if self._paths is None:
             return [leaf for leaf in tree.leaves() if isinstance(leaf, torch.Tensor)]
         by_path = dict(zip(tree.paths(), tree.leaves(), strict=True))

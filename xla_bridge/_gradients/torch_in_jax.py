@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import inspect
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
@@ -12,7 +13,7 @@ import torch
 from jax.custom_derivatives import SymbolicZero
 from jax.experimental import io_callback
 
-from xla_bridge._gradients import callbacks
+from xla_bridge._gradients import callbacks, modules
 from xla_bridge._gradients.arguments import Frame, split
 from xla_bridge._gradients.passes import Passes, draw_seed
 from xla_bridge._gradients.torch_function import TorchFunction
@@ -68,10 +69,11 @@ def _compile(function: TorchFunction, inputs: Sequence[jax.ShapeDtypeStruct]) ->
         primals = primals[len(seeds) :]
         varied = tuple(i for i, p in enumerate(primals) if p.perturbed and _is_inexact(inputs[i]))
         # As a key, `varied` is part of the residuals' structure, and stays static.
-        return outputs[:count], {varied: [*outputs[count:], *(p.value for p in primals)]}
+        saved = [*outputs[count:], *(primal.value for primal in primals)]
+        return outputs[:count], {varied: (saved, outputs[:count])}
 
     def backward(residuals: Any, cotangents: list[Any]) -> tuple[Any, ...]:
-        ((varied, saved),) = residuals.items()
+        ((varied, (saved, results)),) = residuals.items()
         given = [
             i
             for i, cotangent in enumerate(cotangents)
@@ -80,7 +82,7 @@ def _compile(function: TorchFunction, inputs: Sequence[jax.ShapeDtypeStruct]) ->
         gradients = {}
         if given:
             kernel = functools.partial(passes.backward, varied, given)
-            arrays = [*saved, *(cotangents[i] for i in given)]
+            arrays = [*saved, *(results[i] for i in given), *(cotangents[i] for i in given)]
             gradients = dict(
                 zip(varied, _call(kernel, [inputs[i] for i in varied], arrays), strict=True)
             )
@@ -103,10 +105,13 @@ class WrappedTorch:
     """What `wrap_torch` returns."""
 
     def __init__(self, fn: Callable[..., Any], result_shape: Any) -> None:
+        self.__name__ = getattr(fn, "__name__", type(fn).__name__)
+        self._prefix = ""
+        if inspect.ismethod(fn) and isinstance(fn.__self__, torch.nn.Module):
+            fn, self._prefix = modules.Method(fn.__self__, fn.__func__), modules.Method.PREFIX
         self._fn = fn
         self._result_shape = result_shape
         self._traced = functools.lru_cache(maxsize=128)(self._trace)
-        self.__name__ = getattr(fn, "__name__", type(fn).__name__)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self._run(None, args, kwargs)
@@ -119,9 +124,9 @@ class WrappedTorch:
             *self._fn.named_parameters(remove_duplicate=False),
             *self._fn.named_buffers(remove_duplicate=False),
         )
-        if unknown := params.keys() - dict(own).keys():
+        if unknown := params.keys() - {name.removeprefix(self._prefix) for name, _ in own}:
             raise ValueError(f"The module has no parameter or buffer {sorted(unknown)}.")
-        return self._run(dict(params), args, kwargs)
+        return self._run({self._prefix + name: p for name, p in params.items()}, args, kwargs)
 
     def _trace(self, frame: Frame, avals: tuple[Any, ...], modes: Hashable) -> Any:
         inputs = [jax.ShapeDtypeStruct(*aval) for aval in avals]
@@ -131,7 +136,7 @@ class WrappedTorch:
     def _run(self, params: Any, args: Any, kwargs: Any) -> Any:
         frame, (arrays,) = split((params, args, kwargs), jax.Array | np.ndarray | np.generic)
         avals = tuple((array.shape, jax.dtypes.canonicalize_dtype(array.dtype)) for array in arrays)
-        modules = self._fn.modules() if isinstance(self._fn, torch.nn.Module) else ()
-        modes = jax.config.jax_enable_x64, *(module.training for module in modules)  # type: ignore[attr-defined]
+        module = modules.fingerprint(self._fn) if isinstance(self._fn, torch.nn.Module) else None
+        modes = jax.config.jax_enable_x64, module  # type: ignore[attr-defined]
         function, compiled = self._traced(frame, avals, modes)
         return function.rebuild(compiled(*arrays))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import importlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -42,7 +43,12 @@ def enable_x64() -> Any:
 
 
 def _no_mesh() -> Any:
-    return jax.set_mesh(jax.sharding.Mesh(np.empty((), object), ()))
+    try:
+        return jax.set_mesh(jax.sharding.Mesh(np.empty((), object), ()))
+    except ValueError:  # Inside a trace, where only the abstract mesh can be replaced.
+        is_public = hasattr(jax.sharding, "use_abstract_mesh")  # It is not in 0.7.1.
+        home = importlib.import_module("jax.sharding" if is_public else "jax._src.mesh")
+        return home.use_abstract_mesh(jax.sharding.AbstractMesh((), ()))
 
 
 @functools.cache

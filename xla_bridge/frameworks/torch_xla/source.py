@@ -13,7 +13,7 @@ import torch_xla.runtime as xr
 from torch_xla.utils import dlpack
 
 from xla_bridge import _core
-from xla_bridge._adapter import CPU, Adapter, Part, Source, box_of
+from xla_bridge._adapter import CPU, Access, Adapter, Part, Source, box_of, relabel
 from xla_bridge.frameworks.torch import private as torch_private
 from xla_bridge.frameworks.torch import source as torch_source
 from xla_bridge.frameworks.torch_xla import devices, private
@@ -47,7 +47,7 @@ def capsules_of(tensors: list[torch.Tensor]) -> list[Any]:
     if not _can_export():
         return [None] * len(tensors)
     compute(tensors)
-    return [None if t.dtype in _COPIED else dlpack.to_dlpack(t) for t in tensors]
+    return [None if t.dtype in _COPIED or t.ndim == 0 else dlpack.to_dlpack(t) for t in tensors]
 
 
 class _DownloadedShard(Source):
@@ -70,7 +70,10 @@ class XlaSource(Source):
         self.tensor: torch.Tensor = getattr(tensor, "global_tensor", tensor)  # XLAShardedTensor's.
         dtype = torch_source.dtype_name(tensor.dtype)
         device = devices.identify(self.tensor.device)
-        super().__init__(adapter, tensor, _core.TensorInfo(0, device, dtype, tensor.shape))
+        # A scalar's buffer may be the one that torch_xla keeps for that constant in every graph.
+        access: Access = "writable" if tensor.ndim else "read-only"
+        info = _core.TensorInfo(0, device, dtype, tensor.shape, (), access)
+        super().__init__(adapter, tensor, info)
         if not _can_export() or dtype in COPIED_DTYPES:
             self.facts = _core.NO_EXPORT
 
@@ -78,7 +81,8 @@ class XlaSource(Source):
         """Takes its buffer, right after `compute`."""
         self.is_pending = False
         if not self.facts:
-            self._buffer = _core.take_capsule(dlpack.to_dlpack(self.tensor))
+            buffer = _core.take_capsule(dlpack.to_dlpack(self.tensor))
+            self._buffer = relabel(buffer, access=self.info.access)
             self.info = self._buffer.info
 
     @functools.cached_property
