@@ -9,6 +9,8 @@ import pytest
 
 from tests import processes
 
+pytestmark = pytest.mark.end_to_end
+
 
 def with_files(directory, **files):
     """An environment in which these modules come before the installed ones."""

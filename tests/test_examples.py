@@ -1,11 +1,12 @@
 """The examples and the soak script run, and show what they say they do."""
 
-import os
 import re
 
 import pytest
 
 from tests import packages, processes
+
+pytestmark = pytest.mark.end_to_end
 
 
 def test_torch_model_has_the_accuracy_that_jax_trained():
@@ -23,14 +24,11 @@ def test_pruning_keeps_the_same_memory():
     assert "60% pruned" in lines[-1]
 
 
-@pytest.mark.skipif("asan" in os.environ.get("LD_PRELOAD", ""), reason="ASan keeps freed memory")
 def test_short_soak():
     assert "0 live loans" in processes.run("-m", "benchmarks.soak", 50_000)
 
 
 @packages.needs("transformers")
-@pytest.mark.private_api  # One run is enough: it is the slowest test.
-@pytest.mark.skipif("asan" in os.environ.get("LD_PRELOAD", ""), reason="too slow under ASan")
 def test_gradients_through_a_pretrained_encoder_equal_torchs():
     output = processes.run("examples/finetune_through_torch.py")
     difference, largest = map(float, re.search(r"by (\S+), of (\S+)", output).groups())

@@ -13,6 +13,8 @@ from tools import environments
 from tools.compiler import EXTENSION, cxx
 from tools.process import CACHE, ROOT, Word, locked, output_of, run, run_stages
 
+# These configurations change only what the other tests already reach, at a fraction of the time.
+_UNITS_ONLY = ("-m", "not end_to_end")
 _GENERATED = shutil.ignore_patterns("*.so", "*.egg-info", "__pycache__")
 
 
@@ -82,7 +84,7 @@ def _asan(tree: Path, pytest: Sequence[str]) -> None:
         "PYTHONMALLOC": "malloc",
     }
     # pytest's default capture would swallow the report of a process that dies.
-    run_python("main", *pytest, "--capture=sys", tree=tree, variables=variables)
+    run_python("main", *pytest, *_UNITS_ONLY, "--capture=sys", tree=tree, variables=variables)
 
 
 def _oldest(tree: Path, pytest: Sequence[str]) -> None:
@@ -104,7 +106,8 @@ def _newest(tree: Path, pytest: Sequence[str]) -> None:
 def _public(tree: Path, pytest: Sequence[str]) -> None:
     """The fallbacks that use no private name of a framework."""
     environments.pinned_bazel().build_extension(tree / "xla_bridge" / EXTENSION)
-    run_python("main", *pytest, tree=tree, variables={"XLA_BRIDGE_PRIVATE_APIS": "0"})
+    variables = {"XLA_BRIDGE_PRIVATE_APIS": "0"}
+    run_python("main", *pytest, *_UNITS_ONLY, tree=tree, variables=variables)
 
 
 def _test_frameworks(environment: str, packages: str, tree: Path, pytest: Sequence[str]) -> None:

@@ -96,14 +96,6 @@ void RegisterPlatform(Platform platform) {
   added.release();  // NOLINT(bugprone-unused-return-value): the list has it.
 }
 
-std::vector<const Platform*> Platforms() {
-  std::vector<const Platform*> all;
-  for (Row* row = FirstRow(); row != nullptr; row = row->next) {
-    all.push_back(&row->platform);
-  }
-  return all;
-}
-
 const Platform* FindPlatform(int32_t device_type) {
   return FindIf([&](const Platform& p) { return HasType(p, device_type); });
 }

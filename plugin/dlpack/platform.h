@@ -30,8 +30,6 @@ struct Platform {
 // row is malformed, or its name or one of its device types is taken.
 void RegisterPlatform(Platform platform);
 
-std::vector<const Platform*> Platforms();
-
 // These return null if there is no such row.
 const Platform* FindPlatform(int32_t device_type);
 const Platform* FindPlatform(std::string_view name);

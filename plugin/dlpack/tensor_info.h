@@ -6,16 +6,14 @@
 #include <cstddef>
 #include <cstdint>
 #include <string>
-#include <vector>
 
+#include "plugin/dlpack/dims.h"
 #include "plugin/dlpack/dtype.h"
 
 namespace xla_bridge {
 
 // NumPy's limit. It bounds how far a corrupt `ndim` can make us read.
 inline constexpr int kMaxRank = 64;
-
-using Dims = std::vector<int64_t>;
 
 enum class Access : uint8_t {
   kWritable,

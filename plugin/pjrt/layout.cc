@@ -39,9 +39,10 @@ std::optional<Layout> ParseLayout(std::string_view text, size_t rank) {
   const char* const end = text.data() + colon;
   for (const char* next = text.data(); next != end;) {
     if (!layout.minor_to_major.empty() && *next++ != ',') return std::nullopt;
-    const auto parsed =
-        std::from_chars(next, end, layout.minor_to_major.emplace_back());
+    int64_t axis = 0;
+    const auto parsed = std::from_chars(next, end, axis);
     if (parsed.ec != std::errc()) return std::nullopt;
+    layout.minor_to_major.push_back(axis);
     next = parsed.ptr;
   }
   return Checked(std::move(layout), rank);
@@ -75,17 +76,21 @@ std::optional<Layout> LayoutOf(const Plugin& plugin, PJRT_Buffer* buffer,
 
 Dims RowMajorOrder(size_t rank) {
   Dims order(rank);
-  std::iota(order.rbegin(), order.rend(), 0);
+  std::iota(order.begin(), order.end(), 0);
+  std::reverse(order.begin(), order.end());
   return order;
 }
 
 bool IsSameOrder(const Dims& shape, const Dims& a, const Dims& b) {
   if (a == b || std::count(shape.begin(), shape.end(), 0) > 0) return true;
-  const auto stepped = [&](Dims order) {
-    const auto is_unit = [&](int64_t axis) { return shape.at(axis) == 1; };
-    order.erase(std::remove_if(order.begin(), order.end(), is_unit),
-                order.end());
-    return order;
+  const auto stepped = [&](const Dims& order) {
+    Dims axes;
+    for (const int64_t axis : order) {
+      if (static_cast<size_t>(axis) >= shape.size() || shape[axis] != 1) {
+        axes.push_back(axis);
+      }
+    }
+    return axes;
   };
   return stepped(a) == stepped(b);
 }

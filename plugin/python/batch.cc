@@ -40,7 +40,10 @@ void Try(Attempt attempt) {
 //   returns their framework's name and a capsule or None for each.
 void Batch::Run(const TypeTable& types) {
   std::map<PyObject*, std::pair<nb::object, std::vector<size_t>>> lazy;
-  if (count_ > 1) ties_.reserve(count_);
+  if (count_ > 1) {
+    ties_.reserve(count_);
+    tie_slots_.resize(2 * count_);
+  }
   for (size_t i = 0; i < count_; ++i) {
     const nb::handle leaf = leaves_[i];
     const TensorType* type = types.Find(leaf);
@@ -71,6 +74,7 @@ void Batch::Run(const TypeTable& types) {
     });
   }
   for (const auto& [key, group] : lazy) AddLazy(group.first, group.second);
+  current_.pieces.clear();
   if (!waiting_.empty()) CopyAndAdopt();
   for (const auto& [twin, first] : twins_) results_[twin] = results_[first];
 }
@@ -95,7 +99,12 @@ void Batch::Add(size_t index, std::string_view lender, Peeked peeked) {
   if (info.device.device_type != kDLCPU || info.size() == 0) return;
   if (count_ > 1 && IsTwin(index, lender, info)) return;
 
-  Item item{index, lender, std::move(peeked.on_share), {}, {}};
+  Item& item = current_;
+  item.index = index;
+  item.lender = lender;
+  item.on_share = std::move(peeked.on_share);
+  item.assemble.reset();
+  item.pieces.clear();
   if (device_.is_none()) {
     const DLDevice device = target_.keeps_cpu_ids ? info.device : kHost;
     if (!Plan(std::move(peeked.tensor), device, item)) return;
@@ -121,13 +130,17 @@ void Batch::Add(size_t index, std::string_view lender, Peeked peeked) {
 
 bool Batch::IsTwin(size_t index, std::string_view lender,
                    const TensorInfo& info) {
-  for (auto [it, end] = ties_.equal_range(info.address()); it != end; ++it) {
-    if (it->second.lender == lender && it->second.info.IsTiedTo(info)) {
-      twins_.emplace_back(index, it->second.index);
+  constexpr uint64_t kGoldenRatio = 0x9e3779b97f4a7c15;
+  size_t slot = (info.address() * kGoldenRatio >> 32) % tie_slots_.size();
+  for (; tie_slots_[slot] != 0; slot = (slot + 1) % tie_slots_.size()) {
+    const Tie& tie = ties_[tie_slots_[slot] - 1];
+    if (tie.info.IsTiedTo(info) && tie.lender == lender) {
+      twins_.emplace_back(index, tie.index);
       return true;
     }
   }
-  ties_.emplace(info.address(), Tie{info, lender, index});
+  ties_.push_back({info, lender, index});
+  tie_slots_[slot] = static_cast<uint32_t>(ties_.size());
   return false;
 }
 

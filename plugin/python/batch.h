@@ -10,7 +10,6 @@
 #include <cstdint>
 #include <optional>
 #include <string_view>
-#include <unordered_map>
 #include <utility>
 #include <vector>
 
@@ -76,7 +75,7 @@ class Batch {
   };
 
   struct Item {
-    size_t index;
+    size_t index = 0;
     std::string_view lender;
     nanobind::object on_share;
     nanobind::object assemble;
@@ -104,7 +103,10 @@ class Batch {
   size_t count_;
 
   std::vector<Item> waiting_;  // For their copies, which are made together.
-  std::unordered_multimap<uintptr_t, Tie> ties_;  // By address.
+  Item current_;  // A member, so that its pieces keep their capacity.
+  std::vector<Tie> ties_;
+  // An open hash table by address, of positions in `ties_` plus one.
+  std::vector<uint32_t> tie_slots_;
   std::vector<std::pair<size_t, size_t>> twins_;  // A leaf and an earlier one.
   std::vector<std::pair<nanobind::object, size_t>> on_share_;
   std::vector<nanobind::object> lazy_names_;  // What a `lender` may point into.

@@ -89,6 +89,10 @@ struct type_caster<xla_bridge::Tenure> : enum_name_caster<xla_bridge::Tenure> {
 };
 
 template <>
+struct type_caster<xla_bridge::Dims> : list_caster<xla_bridge::Dims, int64_t> {
+};
+
+template <>
 struct type_caster<DLDevice> {
   NB_TYPE_CASTER(DLDevice, const_name("tuple[int, int]"))
   using Pair = std::pair<int32_t, int32_t>;

@@ -14,6 +14,7 @@ def _free_port():
         return probe.getsockname()[1]
 
 
+@pytest.mark.end_to_end
 @pytest.mark.parametrize("ranks", [(0, 1), (1, 0)], ids=["same_numbering", "ranks_swapped"])
 def test_two_processes(ranks, tmp_path):
     port = _free_port()

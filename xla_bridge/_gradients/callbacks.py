@@ -26,6 +26,7 @@ Kernel = Callable[[Tensors], Tensors]
 # Where XLA lends a callback its buffers. Elsewhere they go through the host.
 DIRECT_PLATFORMS: tuple[str, ...] = ("cpu", "cuda", "rocm")
 
+_PLAIN = frozenset(dtype for dtype in DTYPES.values() if not dtype.is_complex)
 _NARROWED = {
     torch.int64: torch.int32,
     torch.uint64: torch.uint32,
@@ -47,15 +48,30 @@ def _check(result: torch.Tensor, shape: Any, dtype: torch.dtype) -> None:
         )
 
 
-def _fill(outputs: Tensors, results: Tensors) -> None:
+def _copy_natively(buffer: Any, result: torch.Tensor) -> bool:
+    """Copies a plain result with no torch call. Returns False for any other, right or wrong."""
+    if type(result) is not torch.Tensor or result.dtype not in _PLAIN or result.is_neg():
+        return False
+    try:
+        source = _core.take_by_exchange(result)
+        return source is not None and _core.copy_into(
+            source, _core.take_capsule(buffer.__dlpack__())
+        )
+    except (BufferError, RuntimeError, ValueError):
+        return False
+
+
+def _fill(outputs: Sequence[Any], results: Tensors, view: Any, *, on_host: bool) -> None:
+    """Writes `results` to the buffers `outputs`, of which `view` makes tensors."""
     if len(results) != len(outputs):
-        if all(output.numel() == 0 for output in outputs):  # A batch of no examples.
+        if all(view(output).numel() == 0 for output in outputs):  # A batch of no examples.
             return
         raise ValueError(f"The torch function returned {len(results)} tensors, not {len(outputs)}.")
     for output, result in zip(outputs, results, strict=True):
-        if result.shape != output.shape or result.dtype is not output.dtype:
-            _check(result, output.shape, output.dtype)
-        output.copy_(result)
+        if not (on_host and _copy_natively(output, result)):
+            tensor = view(output)
+            _check(result, tensor.shape, tensor.dtype)
+            tensor.copy_(result.detach())
 
 
 def _rescue(storages: list[weakref.ref[torch.UntypedStorage]]) -> bool:
@@ -77,11 +93,13 @@ def _view_any_dtype(buffer: Any) -> Any:
     return frameworks.named("torch").adopt(_core.take_capsule(buffer.__dlpack__()), "loan")
 
 
-def _run_in_place(kernel: Kernel, view: Any, outputs: Sequence[Any], inputs: Sequence[Any]) -> None:
+def _run_in_place(
+    kernel: Kernel, view: Any, outputs: Sequence[Any], inputs: Sequence[Any], *, on_host: bool
+) -> None:
     tensors = list(map(view, inputs))
     storages = [weakref.ref(tensor.untyped_storage()) for tensor in tensors]
     try:
-        _fill(list(map(view, outputs)), kernel(tensors))
+        _fill(outputs, kernel(tensors), view, on_host=on_host)
     finally:
         tensors.clear()
         is_safe = _rescue(storages)
@@ -96,14 +114,14 @@ def _directly(kernel: Kernel, results: Sequence[jax.ShapeDtypeStruct], *arrays: 
     def callback(context: Any, outputs: list[Any], *inputs: Any) -> None:
         device_type, index = outputs[0].__dlpack_device__()
         if device_type == CPU:
-            _run_in_place(kernel, view, outputs, inputs)
+            _run_in_place(kernel, view, outputs, inputs, on_host=True)
             return
         stream = torch.cuda.ExternalStream(context.stream, index)
         # The function's own tensors, such as a module's, belong to torch's stream.
         own = torch.cuda.default_stream(index)
         stream.wait_stream(own)
         with torch.cuda.device(index), torch.cuda.stream(stream):
-            _run_in_place(kernel, view, outputs, inputs)
+            _run_in_place(kernel, view, outputs, inputs, on_host=False)
         own.wait_stream(stream)
 
     return buffer_callback(callback, list(results), vmap_method="expand_dims")(*arrays)
@@ -121,7 +139,7 @@ def _through_host(kernel: Kernel, results: Sequence[jax.ShapeDtypeStruct], *arra
             torch.empty(batch + each.shape, dtype=DTYPES[numpy_framework.dtype_name(each.dtype)])
             for each in results
         ]
-        _fill(outputs, kernel(tensors))
+        _fill(outputs, kernel(tensors), torch.as_tensor, on_host=True)
         return [numpy_framework.as_array(as_tensor(output)) for output in outputs]
 
     return jax.pure_callback(callback, list(results), *arrays, vmap_method="expand_dims")

@@ -37,6 +37,15 @@ def _differs(result: torch.Tensor, expected: torch.Tensor) -> torch.Tensor:
     return error > tolerance * size + _NOISE * expected.numel()
 
 
+def _unless_written(result: _Result, inputs: Tensors) -> _Result:
+    if any(map(private.version, inputs)):
+        raise RuntimeError(
+            "The function wrote to an input, which it did not do when it was traced. Wrap it anew "
+            "after a change such as train()."
+        )
+    return result
+
+
 class Passes:
     """Both passes. Each takes and returns tensors with `vmap`'s leading dimensions, if any.
 
@@ -48,11 +57,14 @@ class Passes:
     def __init__(self, function: TorchFunction) -> None:
         self._function = function
         self._seeds = int(function.is_random)
-        self._can_vmap = function.is_proven and not (function.is_random or function.state)
+        self._is_plain = function.is_proven and not (function.is_random or function.state)
+        self._can_vmap = self._is_plain
 
     def forward(self, ranks: Sequence[int], tensors: Tensors) -> Tensors:
         """From the seed, if it is random, and the inputs, to the results and the residuals."""
         with torch.no_grad():
+            if self._is_plain and (not tensors or tensors[0].ndim == ranks[0]):
+                return _unless_written(self._function(tensors), tensors)
             return self._map(self._forward, ranks, tensors)
 
     def backward(
@@ -143,13 +155,7 @@ class Passes:
                 if seed is None
                 else supervision.Supervisor(seed=seed) as seen
             ):
-                result = run(seen)
-            if any(map(private.version, inputs)):
-                raise RuntimeError(
-                    "The function wrote to an input, which it did not do when it was traced. Wrap "
-                    "it anew after a change such as train()."
-                )
-            return result
+                return _unless_written(run(seen), inputs)
         while True:
             guarded = [i for i in range(len(inputs)) if i not in function.written]
             supervisor = supervision.Supervisor(inputs, seed, guarded)

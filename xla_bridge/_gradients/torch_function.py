@@ -180,6 +180,9 @@ class TorchFunction:
         result = self._call(self._fn, tensors, copies)
         if type(result) is torch.Tensor and len(self._is_tensor) == 1:
             return [result]
+        is_flat = type(result) in (list, tuple) and self._paths is None
+        if is_flat and all(type(each) is torch.Tensor for each in result):
+            return list(result)
         tree = _trees.flatten(result)
         if any(map(supervision.is_without_data, tree.leaves())):
             raise RuntimeError(
