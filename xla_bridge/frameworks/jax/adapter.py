@@ -28,8 +28,9 @@ from xla_bridge.frameworks import numpy as numpy_framework
 from xla_bridge.frameworks.jax import blanks, devices, moves, private, repair, shardings
 from xla_bridge.frameworks.jax.source import JaxSource, describe
 
-# jax.numpy has the float6 types in releases whose backends do not.
-_DTYPES = [n for n in numpy_framework.DTYPES if hasattr(jax.numpy, n) and "float6_" not in n]
+# jax.numpy names these in releases whose backends do not hold them.
+_NAMES_ONLY = ("float6_e2m3fn", "float6_e3m2fn", "complex32", "bcomplex32")
+_DTYPES = [n for n in numpy_framework.DTYPES if hasattr(jax.numpy, n) and n not in _NAMES_ONLY]
 
 
 class Jax(Adapter):
