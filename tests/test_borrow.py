@@ -2,6 +2,7 @@
 
 import jax.numpy as jnp
 import numpy as np
+import pytest
 import torch
 from absl.testing import parameterized
 
@@ -30,7 +31,6 @@ class BorrowTest(parameterized.TestCase):
         self.assertEqual([leaf.is_deleted() for leaf in tree.values()], [True, True, True, False])
 
     @parameterized.named_parameters(
-        ("one_torch_element", "torch", 1 << 16, lambda x: x[12345].add_(1)),
         ("torch_through_numpy", "torch", 1 << 16, lambda x: x.numpy().fill(-1)),
         ("numpy_refill", "numpy", 1 << 16, lambda x: x.fill(-1)),
         ("one_element_of_a_small_array", "numpy", 64, lambda x: x.put(37, -1)),
@@ -42,6 +42,12 @@ class BorrowTest(parameterized.TestCase):
             xb.borrow(tree),
         ):
             write(tree["y"])
+
+    @pytest.mark.private_api  # torch's version counter.
+    def test_write_to_one_element_of_a_large_tensor(self):
+        tensor = make("torch", ramp(1 << 16))
+        with self.assertRaisesRegex(xb.LoanError, "was written"), xb.borrow(tensor):
+            tensor[12345].add_(1)
 
     @parameterized.parameters((xb.to_torch, 60), (np.asarray, 0.05))
     def test_view_that_outlives_the_block_names_the_leaf(self, view_of, timeout):

@@ -163,15 +163,14 @@ def copy_in(host: Any, sharding: jax.sharding.Sharding) -> Any:
         # Otherwise it holds the source until its next call.
         jaxlib().collect_garbage()
         return array
-    # device_put reads its argument after it returns, and on a CPU it aliases aligned memory.
+    # device_put reads and holds its argument after it returns, and may alias it on a CPU.
+    host = host.copy()
     with eagerly():
-        device: Any = next(iter(sharding.device_set))
-        if device.platform != "cpu":
-            return jax.device_put(host.copy(), sharding)
         array = jax.device_put(host, sharding)
-        if array.unsafe_buffer_pointer() == host.ctypes.data:
+        device: Any = next(iter(sharding.device_set))
+        if device.platform == "cpu" and array.unsafe_buffer_pointer() == host.ctypes.data:
             array = jax.device_put(jax.numpy.copy(array), sharding)
-        return array.block_until_ready()
+        return array
 
 
 def assembler(
