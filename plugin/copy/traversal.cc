@@ -150,9 +150,11 @@ bool Traversal::Run(int64_t first, int64_t last) const {
                  std::min(block_rows_, rows_.count - row),
                  std::min(block_columns_, columns_.count - column),
                  rows_.source_step, columns_.source_step, rows_.target_step});
-    if ((column += block_columns_) < columns_.count) continue;
+    column += block_columns_;
+    if (column < columns_.count) continue;
     column = 0;
-    if ((row += block_rows_) < rows_.count) continue;
+    row += block_rows_;
+    if (row < rows_.count) continue;
     row = 0;
     for (size_t level = loops_.size(); level-- > 0;) {
       const Loop& loop = loops_[level];
