@@ -90,7 +90,9 @@ class Jax(Adapter):
             groups.setdefault(moves.device_group(unit.value), []).append(unit)
         try:
             for group in groups.values():
-                owned = moves.take_ownership([unit.handle() for unit in group])
+                buffers = [*group, *(part.source for unit in group for part in unit.parts())]
+                with moves.exclusively(buffer.info.address for buffer in buffers):
+                    owned = moves.take_ownership([unit.handle() for unit in group])
                 for unit, array in zip(group, owned, strict=True):
                     unit.become(array)
         finally:

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import threading
 import weakref
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -16,6 +18,9 @@ from xla_bridge.frameworks.jax import private
 # The arrays whose memory has moved out, for as long as the tensor that has it lives.
 _away: weakref.WeakValueDictionary[Hashable, Any] = weakref.WeakValueDictionary()
 
+_locks: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()  # By address.
+_finding_locks = threading.RLock()
+
 
 @functools.lru_cache(maxsize=256)
 def _donating_identity(shardings: tuple[jax.sharding.Sharding, ...] | None) -> Any:
@@ -26,6 +31,17 @@ def _donating_identity(shardings: tuple[jax.sharding.Sharding, ...] | None) -> A
 
 
 device_caches.append(_donating_identity.cache_clear)
+
+
+@contextlib.contextmanager
+def exclusively(addresses: Iterable[int]) -> Iterator[None]:
+    """Keeps our exports and donations of these buffers apart: XLA can crash where they overlap."""
+    with _finding_locks:
+        locks = [_locks.setdefault(a, threading.RLock()) for a in sorted(set(addresses)) if a]
+    with contextlib.ExitStack() as held:
+        for lock in locks:
+            held.enter_context(lock)
+        yield
 
 
 def device_group(array: Any) -> Hashable:

@@ -123,7 +123,8 @@ class _BufferSource(JaxSource):
         self.was_copied = before.address != self.info.address
 
     def export(self, stream: int | None) -> _core.Tensor:
-        capsule = private.to_capsule(self._handle, None if stream == -1 else stream)
+        with moves.exclusively([self.info.address]):
+            capsule = private.to_capsule(self._handle, None if stream == -1 else stream)
         tensor = relabel(_core.take_capsule(capsule), device=self.info.device, access="immutable")
         return moves.send_away(tensor, self._array) if self.is_claimed else tensor
 
