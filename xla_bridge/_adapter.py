@@ -6,7 +6,7 @@ import copy
 import functools
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, Self
 
 from xla_bridge import _core
 from xla_bridge._errors import DeviceError
@@ -148,8 +148,9 @@ class Adapter:
         access: The most that a loan of one of its tensors allows.
         keeps_cpu_ids: It tells XLA's several CPU devices apart.
         has_allocator: It can make tensors of its own on an accelerator, and has a `fence`.
-        secures_loans: Its loans last long enough to need `Source.secure_loan`.
-        keeps_own: A tensor that is already its own needs no loan.
+        secures_loans: Its loans outlast the call, and so need `Source.secure_loan`.
+        keeps_own: A tensor that is already its own stays as it is. Otherwise that too becomes a
+            loan, which outlives it.
     """
 
     name: str
@@ -234,17 +235,11 @@ class Adapter:
 
     # As a target.
 
-    def always_lending(self) -> Adapter:
-        """Returns this target such that even its own tensors become loans, which outlive them."""
-        lending = copy.copy(self)
-        lending.keeps_own = False
-        return lending
-
-    def for_one_call(self) -> Adapter:
-        """Returns this target for loans that end before the lender's code runs again."""
-        brief = copy.copy(self)
-        brief.secures_loans = False
-        return brief
+    def variant(self, **attributes: Any) -> Self:
+        """Returns this target with other values for some of its attributes."""
+        varied = copy.copy(self)
+        vars(varied).update(attributes)
+        return varied
 
     def is_home_of(self, source: Source) -> bool:
         """Whether `source` may stay as it is, with no loan."""
@@ -297,32 +292,6 @@ def host_copy(host: _core.Tensor, dtype: str) -> _core.Tensor:
 def relabel(tensor: _core.Tensor, **fields: Any) -> _core.Tensor:
     """Returns a view of `tensor` with another `device`, `dtype` or `access`."""
     return tensor.view(tensor.info.replace(**fields))
-
-
-def box_of(index: Sequence[slice], shape: Sequence[int]) -> Box:
-    ranges = [range(*cut.indices(extent)) for cut, extent in zip(index, shape, strict=True)]
-    return tuple(r.start for r in ranges), tuple(map(len, ranges))
-
-
-def index_of(box: Box) -> tuple[slice, ...]:
-    return tuple(slice(start, start + extent) for start, extent in zip(*box, strict=True))
-
-
-def piece_for(source: Source, box: Box, device: Device, target: Adapter | None = None) -> Piece:
-    """Returns `box` of `source`: from a shard that holds it, on `device` if any, else the whole."""
-    starts, extents = box
-    holders = [
-        part
-        for part in source.parts()
-        if all(0 <= s - t <= n - e for s, e, t, n in zip(*box, *part.box, strict=True))
-    ]
-    if holders:
-        part = next((p for p in holders if p.source.info.device == device), holders[0])
-        source = part.source
-        starts = tuple(s - t for s, t in zip(starts, part.box[0], strict=True))
-    return Piece(
-        source, device, None if extents == source.info.shape else (starts, extents), target
-    )
 
 
 def by_adapter(sources: Iterable[Source]) -> dict[Adapter, list[Source]]:

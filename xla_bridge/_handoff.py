@@ -7,7 +7,8 @@ from functools import cached_property
 from typing import Any
 
 from xla_bridge import _core, _spelling, _trees, frameworks
-from xla_bridge._adapter import Adapter, Arrangement, Piece, Source, by_adapter, piece_for
+from xla_bridge._adapter import Adapter, Arrangement, Piece, Source, by_adapter
+from xla_bridge._boxes import piece_for
 from xla_bridge._errors import BridgeError
 from xla_bridge._step import Step
 

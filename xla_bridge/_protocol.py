@@ -92,7 +92,7 @@ def _check_tensor(x: Any) -> None:
 
 @functools.cache
 def _import_route() -> Route:
-    return route_to(frameworks.named("jax").always_lending())
+    return route_to(frameworks.named("jax").variant(keeps_own=False))
 
 
 device_caches.append(_import_route.cache_clear)

@@ -6,7 +6,8 @@ from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 from xla_bridge import _core, _trees, frameworks
-from xla_bridge._adapter import Arrangement, Box, Piece, Source, box_of
+from xla_bridge._adapter import Arrangement, Box, Piece, Source
+from xla_bridge._boxes import box_of
 from xla_bridge._errors import DeviceError, NotATensorError, ShardingError
 from xla_bridge._handoff import HandOff
 
@@ -38,7 +39,7 @@ def shards(
     """
     request = _core.Request(copy, donate)
     _check_array(array)
-    target = frameworks.named(to).always_lending()
+    target = frameworks.named(to).variant(keeps_own=False)
 
     def arrange(source: Source, _: None) -> Arrangement:
         places = [(shard.index, shard.device) for shard in array.addressable_shards]
@@ -89,7 +90,7 @@ def from_shards(
         values = _in_order(list(tensors), {slot.device: slot.box for slot in slots}, shape)
     except ShardingError as error:
         raise ShardingError(f"Cannot assemble the array: {error}.") from None
-    target = ADAPTER.piece_target(slots[0].kind, keeps_own=False)
+    target = ADAPTER.variant(kind=slots[0].kind, keeps_own=False)
     dtypes: list[str] = []
 
     def arrange(source: Source, position: int) -> Arrangement:

@@ -61,9 +61,6 @@ struct Stats {
 
 // `action` is not kRefuse.
 void CountHandOffs(Action action, Tally tally);
-inline void CountHandOff(Action action, int64_t nbytes) {
-  CountHandOffs(action, {1, nbytes});
-}
 
 Stats GetStats();
 

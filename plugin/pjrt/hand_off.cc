@@ -123,7 +123,7 @@ Buffer FromDLPack(const std::shared_ptr<Client>& client, const Tensor& tensor,
                                         to.capabilities.name),
                           tenure)
           : CopyIn(client, target, tensor);
-  CountHandOff(plan.action, info.nbytes());
+  CountHandOffs(plan.action, {1, info.nbytes()});
   return buffer;
 }
 
@@ -170,7 +170,7 @@ Exported ToDLPack(Buffer& buffer, const Request& request,
                            request.donate ? Tenure::kMove : Tenure::kLoan,
                            buffer.client()->capabilities().name, kOtherSide);
   }
-  CountHandOff(plan.action, info.nbytes());
+  CountHandOffs(plan.action, {1, info.nbytes()});
   if (request.donate) buffer.Delete();
   return {std::move(tensor), !shares};
 }

@@ -50,7 +50,9 @@ void BindLedger(nb::module_& m) {
         return self.owner.expired();
       });
 
-  m.def("count_hand_off", CountHandOff);
+  m.def("count_hand_off", [](Action action, int64_t nbytes) {
+    CountHandOffs(action, {1, nbytes});
+  });
   m.def("stats", [] {
     RunQueuedReleases();
     const Stats stats = GetStats();

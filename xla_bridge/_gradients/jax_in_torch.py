@@ -30,7 +30,7 @@ _DOUBLES = (torch.float64, torch.complex128)
 
 @functools.cache
 def _to_jax() -> Route:
-    return route_to(frameworks.named("jax").for_one_call())
+    return route_to(frameworks.named("jax").variant(secures_loans=False))
 
 
 device_caches.append(_to_jax.cache_clear)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import functools
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
@@ -37,7 +36,7 @@ class Jax(Adapter):
     name = "jax"
     access = "immutable"
     keeps_cpu_ids = True
-    _kind: str | None = None  # See devices.py.
+    kind: str | None = None  # See devices.py.
 
     @functools.cached_property
     def capabilities(self) -> _core.Capabilities:  # type: ignore[override]
@@ -129,27 +128,19 @@ class Jax(Adapter):
     def is_home_of(self, source: Source) -> bool:
         return self.keeps_own and isinstance(source, JaxSource)
 
-    def piece_target(self, kind: str | None, *, keeps_own: bool) -> Adapter:
-        """Returns this target for one memory kind."""
-        if kind == self._kind and keeps_own == self.keeps_own:
-            return self
-        target = copy.copy(self)
-        target._kind, target.keeps_own = kind, keeps_own and self.keeps_own
-        return target
-
     def arrange(self, source: Source, device: Any, request: _core.Request) -> Arrangement | None:
         if device is None:
             moved = moves.find(source.info) if request.donate else None
             device = source.sharding() if moved is None else moved.sharding
         if not isinstance(device, jax.sharding.Sharding):
             return None
-        return shardings.arrange(source, device, self.piece_target)
+        return shardings.arrange(source, device, self)
 
     def narrows(self) -> bool:
         return not jax.config.jax_enable_x64  # type: ignore[attr-defined]
 
     def imports(self, device: Device) -> bool:
-        return devices.imports(device, self._kind)
+        return devices.imports(device, self.kind)
 
     def scan(self, source: Source, facts: int) -> int:
         info = source.info
@@ -175,21 +166,21 @@ class Jax(Adapter):
         info = tensor.info
         if tenure == "move" and (array := moves.find(info)) is not None:
             (device,) = array.devices()
-            if devices.locate(device, array.sharding.memory_kind) == (info.device, self._kind):
+            if devices.locate(device, array.sharding.memory_kind) == (info.device, self.kind):
                 return moves.take_back(info)
-        return devices.intake(info.device, self._kind).adopt(tensor)
+        return devices.intake(info.device, self.kind).adopt(tensor)
 
     def snapshot(self, host: _core.Tensor, dtype: str, device: Device) -> Any:
         info = host.info
-        sharding = devices.sharding_on(device, self._kind)
-        if device[0] == CPU and self._kind is None and blanks.pays_off(info, dtype):
+        sharding = devices.sharding_on(device, self.kind)
+        if device[0] == CPU and self.kind is None and blanks.pays_off(info, dtype):
             return blanks.filled_from(host, dtype, sharding)
         if not info.is_row_major or dtype != info.dtype or _core.scan(host, _core.BOOL_BYTES):
             host = host_copy(host, dtype)
         return private.copy_in(numpy_framework.as_array(host), sharding)
 
     def duplicate(self, value: Any, device: Device) -> Any:
-        sharding = devices.sharding_on(device, self._kind)
+        sharding = devices.sharding_on(device, self.kind)
         with private.eagerly():
             is_there = value.sharding == sharding
             copy = jax.numpy.copy(value) if is_there else jax.device_put(value, sharding)

@@ -4,25 +4,15 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 from xla_bridge import _core
-from xla_bridge._adapter import (
-    CPU,
-    Adapter,
-    Arrangement,
-    Box,
-    Device,
-    Part,
-    Source,
-    box_of,
-    device_caches,
-    piece_for,
-)
+from xla_bridge._adapter import CPU, Adapter, Arrangement, Box, Device, Part, Source, device_caches
+from xla_bridge._boxes import box_of, piece_for
 from xla_bridge._errors import ShardingError
 from xla_bridge.frameworks.jax import devices, private
 
@@ -81,16 +71,14 @@ def spread(
 device_caches += [slots.cache_clear, spread.cache_clear]
 
 
-def arrange(
-    source: Source, sharding: jax.sharding.Sharding, target_for: Callable[..., Adapter]
-) -> Arrangement:
+def arrange(source: Source, sharding: jax.sharding.Sharding, target: Adapter) -> Arrangement:
     shape = source.info.shape
     places = slots(sharding, shape)
     if not places:
         raise ShardingError(f"{sharding} has no device in this process")
     # Shards that stay exactly as they are need no loans, and leave the array as it is.
-    is_own = target_for(None, keeps_own=True).is_home_of(source) and source.sharding() == sharding
-    target = target_for(places[0].kind, keeps_own=is_own)
+    is_own = target.is_home_of(source) and source.sharding() == sharding
+    target = target.variant(kind=places[0].kind, keeps_own=is_own)
     pieces = [piece_for(source, place.box, place.memory, target) for place in places]
     if _is_one_device(sharding, places):
         return Arrangement(pieces)

@@ -8,16 +8,8 @@ from typing import Any
 import jax
 
 from xla_bridge import _core
-from xla_bridge._adapter import (
-    HOST,
-    SUB_BYTE_DTYPES,
-    Adapter,
-    Part,
-    Source,
-    box_of,
-    index_of,
-    relabel,
-)
+from xla_bridge._adapter import HOST, SUB_BYTE_DTYPES, Adapter, Part, Source, relabel
+from xla_bridge._boxes import box_of, index_of
 from xla_bridge._errors import InvalidTensorError, ShardingError
 from xla_bridge.frameworks import numpy as numpy_framework
 from xla_bridge.frameworks._producers import TensorSource

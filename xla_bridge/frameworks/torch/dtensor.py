@@ -14,7 +14,8 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 
 from xla_bridge import _core
-from xla_bridge._adapter import CPU, Adapter, Box, Part, Source, box_of, device_caches
+from xla_bridge._adapter import CPU, Adapter, Box, Part, Source, device_caches
+from xla_bridge._boxes import box_of
 from xla_bridge._errors import ShardingError
 from xla_bridge.frameworks.jax import devices as jax_devices
 from xla_bridge.frameworks.torch import devices

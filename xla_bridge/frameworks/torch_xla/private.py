@@ -10,7 +10,8 @@ import torch_xla
 import torch_xla.distributed.spmd as xs
 import torch_xla.runtime as xr
 
-from xla_bridge._adapter import PRIVATE_APIS, Box, index_of
+from xla_bridge._adapter import PRIVATE_APIS, Box
+from xla_bridge._boxes import index_of
 
 
 def _find(name: str) -> Any:

@@ -13,7 +13,8 @@ import torch_xla.runtime as xr
 from torch_xla.utils import dlpack
 
 from xla_bridge import _core
-from xla_bridge._adapter import CPU, Access, Adapter, Part, Source, box_of, relabel
+from xla_bridge._adapter import CPU, Access, Adapter, Part, Source, relabel
+from xla_bridge._boxes import box_of
 from xla_bridge.frameworks.torch import private as torch_private
 from xla_bridge.frameworks.torch import source as torch_source
 from xla_bridge.frameworks.torch_xla import devices, private

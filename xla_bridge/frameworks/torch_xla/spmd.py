@@ -8,7 +8,8 @@ import jax
 import torch_xla.distributed.spmd as xs
 import torch_xla.runtime as xr
 
-from xla_bridge._adapter import Adapter, Arrangement, Source, piece_for
+from xla_bridge._adapter import Adapter, Arrangement, Source
+from xla_bridge._boxes import piece_for
 from xla_bridge._errors import ShardingError
 from xla_bridge.frameworks.jax import shardings
 from xla_bridge.frameworks.torch_xla import devices, private
