@@ -118,6 +118,7 @@ def test_fork_while_other_threads_hand_off():
             while not stop:
                 np.from_dlpack(xb.export(big[:4]))
                 xb.to_numpy(big.T, copy=True)
+                xb.export(big, copy=True)
         thread = threading.Thread(target=churn)
         thread.start()
         try:
@@ -125,6 +126,7 @@ def test_fork_while_other_threads_hand_off():
                 if (child := os.fork()) == 0:
                     signal.alarm(60)
                     right = xb.to_numpy(big.T, copy=True).all() and xb.export(big).data_ptr
+                    right = right and np.from_dlpack(xb.export(big, copy=True)).all()
                     os._exit(0 if right and xb.stats().copied.count else 1)
                 assert os.waitpid(child, 0)[1] == 0
         finally:

@@ -82,6 +82,9 @@ def call_unless(guard: Callable[[], bool], action: Callable[[], Any], /) -> Any:
     """`None if guard() else action()`, with no switch of threads between the two."""
 
 def check_allocatable(nbytes: int, /) -> None: ...
+def drop_spare_blocks() -> int:
+    """See plugin/copy/large_blocks.h."""
+
 def allocate(dtype: str, shape: Sequence[int], /) -> Tensor: ...
 def copy_into(
     source: Tensor, target: Tensor, /, *, task_bytes: int = ..., portable: bool = False

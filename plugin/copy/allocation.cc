@@ -1,20 +1,18 @@
 #include "plugin/copy/allocation.h"
 
-#include <sys/mman.h>
 #include <sys/sysinfo.h>
-#include <unistd.h>
 
 #include <cstdlib>
 #include <new>
 #include <utility>
 
+#include "plugin/copy/large_blocks.h"
 #include "plugin/dlpack/platform.h"
 
 namespace xla_bridge {
 namespace {
 
 constexpr size_t kAlignment = 64;  // XLA's, on the host.
-constexpr size_t kHugePage = size_t{2} << 20;
 
 }  // namespace
 
@@ -31,29 +29,15 @@ Tensor Allocate(DType dtype, const Dims& shape) {
   TensorInfo info = MakeInfo(nullptr, kHost, dtype, shape);
   if (info.size() == 0) return Tensor(std::move(info), nullptr);
   CheckAllocatable(info.nbytes());
-  auto nbytes = static_cast<size_t>(info.nbytes());
-  const size_t alignment = nbytes < kHugePage ? kAlignment : kHugePage;
-  // One huge page is quicker to fault in than half of it in small ones.
-  if (alignment == kHugePage && nbytes % kHugePage >= kHugePage / 2) {
-    nbytes += kHugePage - nbytes % kHugePage;
-  }
+  const auto nbytes = static_cast<size_t>(info.nbytes());
   // Padding a plain block is several times quicker than posix_memalign.
-  void* block = std::malloc(nbytes + alignment);
-  if (block == nullptr) throw std::bad_alloc();
-  Owner owner(block, std::free);
-  info.data = static_cast<std::byte*>(block) +
-              (-reinterpret_cast<uintptr_t>(block) & (alignment - 1));
-  AdviseHugePages({info.address(), info.address() + nbytes});
+  Owner owner = nbytes >= kHugePage
+                    ? AllocateLargeBlock(nbytes)
+                    : Owner(std::malloc(nbytes + kAlignment), std::free);
+  if (owner == nullptr) throw std::bad_alloc();
+  info.data = static_cast<std::byte*>(owner.get()) +
+              (-reinterpret_cast<uintptr_t>(owner.get()) & (kAlignment - 1));
   return Tensor(std::move(info), std::move(owner));
-}
-
-void AdviseHugePages(ByteRange bytes) {
-  if (bytes.size() < kHugePage) return;
-  static const auto page = static_cast<uintptr_t>(sysconf(_SC_PAGESIZE));
-  const uintptr_t begin = (bytes.begin + page - 1) & ~(page - 1);
-  const uintptr_t end = bytes.end & ~(page - 1);
-  // Only advice: a kernel without huge pages refuses it, and nothing is lost.
-  madvise(reinterpret_cast<void*>(begin), end - begin, MADV_HUGEPAGE);
 }
 
 }  // namespace xla_bridge

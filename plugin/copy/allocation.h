@@ -15,10 +15,6 @@ void CheckAllocatable(int64_t nbytes);
 // std::bad_alloc.
 Tensor Allocate(DType dtype, const Dims& shape);
 
-// Asks for huge pages under a large range that is about to be written for the
-// first time. Faulting in small pages costs more than the copy itself.
-void AdviseHugePages(ByteRange bytes);
-
 }  // namespace xla_bridge
 
 #endif  // PLUGIN_COPY_ALLOCATION_H_

@@ -4,6 +4,7 @@
 
 #include "plugin/copy/allocation.h"
 #include "plugin/copy/copy.h"
+#include "plugin/copy/large_blocks.h"
 #include "plugin/dlpack/platform.h"
 #include "plugin/dlpack/tensor.h"
 #include "plugin/python/bindings.h"
@@ -84,6 +85,7 @@ void BindInfo(nb::module_& m) {
 
 void BindCopies(nb::module_& m) {
   m.def("check_allocatable", CheckAllocatable);
+  m.def("drop_spare_blocks", DropSpareBlocks);
   m.def("allocate", [](std::string_view dtype, const Dims& shape) {
     return Allocate(DType::FromName(dtype), shape);
   });
