@@ -4,6 +4,7 @@ Runs in the build environment, which has py-rattler.
 """
 
 import asyncio
+import os
 import sys
 from pathlib import Path
 
@@ -23,3 +24,5 @@ async def install(prefix: Path, cache: Path, specs: list[str]) -> None:
 
 if __name__ == "__main__":
     asyncio.run(install(Path(sys.argv[1]), Path(sys.argv[2]), sys.argv[3:]))
+    # rattler's threads outlive its calls, and can crash an interpreter that is shutting down.
+    os._exit(0)
