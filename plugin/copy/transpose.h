@@ -10,6 +10,8 @@
 #include <cstring>
 #include <utility>
 
+#include "plugin/copy/cache_lines.h"
+
 namespace xla_bridge {
 
 inline constexpr int64_t kVectorBytes = 16;
@@ -70,16 +72,13 @@ template <int64_t kSize>
 void Transpose(const std::byte* from, int64_t from_step, int64_t rows,
                int64_t columns, std::byte* to, int64_t to_step) {
   constexpr int64_t kSide = kVectorBytes / kSize;
-  // The hardware cannot foresee a jump to another row.
   constexpr int64_t kRowsAhead = 16;
   const int64_t whole_rows = rows - rows % kSide;
   const int64_t whole_columns = columns - columns % kSide;
   for (int64_t row = 0; row < whole_rows; row += kSide) {
     for (int64_t next = row + kRowsAhead;
          next < std::min(rows, row + kRowsAhead + kSide); ++next) {
-      for (int64_t byte = 0; byte < columns * kSize; byte += 64) {
-        __builtin_prefetch(from + next * from_step + byte);
-      }
+      PrefetchToRead(from + next * from_step, columns * kSize);
     }
     for (int64_t column = 0; column < whole_columns; column += kSide) {
       TransposeSquare<kSize>(from + row * from_step + column * kSize, from_step,
