@@ -8,6 +8,7 @@ import torch
 
 import xla_bridge as xb
 from benchmarks.measure import Case
+from xla_bridge import _core
 
 
 def _stock(tensor: object, **options: bool) -> jax.Array:
@@ -34,6 +35,15 @@ def _strided(name: str, view: np.ndarray, torch_target: float) -> Iterator[Case]
     yield Case(f"{name}, beside NumPy", ours, {"NumPy's copy alone": view.copy}, 1, _plain_copy)
 
 
+def _into_fresh_memory(name: str, view: np.ndarray) -> Case:
+    def ours() -> jax.Array:
+        _core.drop_spare_blocks()
+        return xb.to_jax(view, order="C")
+
+    tensor = torch.from_numpy(view)
+    return Case(f"{name}, into fresh memory", ours, {"torch": lambda: _stock(tensor.contiguous())})
+
+
 def cases() -> Iterator[Case]:
     square, wide = torch.rand(4096, 4096).numpy(), torch.rand(4096, 8192).numpy()
     yield from _strided("64 MB crop", wide[:, 2048:6144], 2)
@@ -45,6 +55,8 @@ def cases() -> Iterator[Case]:
     yield from _strided("64 MB transposed", square.T, 4)
     channels_last = square.reshape(64, 64, 64, 64).transpose(0, 3, 1, 2)
     yield from _strided("64 MB channels-last", channels_last, 2)
+    yield _into_fresh_memory("64 MB crop", wide[:, 2048:6144])
+    yield _into_fresh_memory("64 MB transposed", square.T)
 
     labels = torch.arange(1 << 23)
     yield Case(
