@@ -33,12 +33,15 @@ class Frame:
         self._leaves = [None if i in taken else leaf for i, leaf in enumerate(leaves)]
         statics = tuple((i, _key(leaf)) for i, leaf in enumerate(leaves) if i not in taken)
         self._key = structure, tuple(dynamic), statics
+        self._takes_all_in_order = list(dynamic) == list(range(len(leaves)))
 
     def fill(self, values: Sequence[Any]) -> Any:
+        if self._takes_all_in_order:
+            return self._structure.unflatten(values)
         leaves = list(self._leaves)
         for position, value in zip(self._dynamic, values, strict=True):
             leaves[position] = value
-        return jax.tree_util.tree_unflatten(self._structure, leaves)
+        return self._structure.unflatten(leaves)
 
     def __hash__(self) -> int:
         return hash(self._key)

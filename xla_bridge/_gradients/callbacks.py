@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import operator
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -76,6 +77,8 @@ def _fill(outputs: Sequence[Any], results: Tensors, view: Any, *, on_host: bool)
 
 def _rescue(storages: list[weakref.ref[torch.UntypedStorage]]) -> bool:
     """Moves the inputs that are still held out of XLA's buffers. Returns whether it could."""
+    if not any(map(operator.call, storages)):  # All are gone or empty, as is usual.
+        return True
     held = [storage for ref in storages if (storage := ref()) is not None and storage.nbytes()]
     if any(storage.device.type != "cpu" for storage in held):
         return False
