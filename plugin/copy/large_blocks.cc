@@ -4,6 +4,10 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
+#ifdef __SANITIZE_ADDRESS__
+#include <sanitizer/asan_interface.h>
+#endif
+
 #include <algorithm>
 #include <cstdint>
 #include <cstdlib>
@@ -22,6 +26,15 @@ void Advise(ByteRange bytes, int advice) {
   const uintptr_t begin = (bytes.begin + page - 1) & ~(page - 1);
   const uintptr_t end = bytes.end & ~(page - 1);
   madvise(reinterpret_cast<void*>(begin), end - begin, advice);
+}
+
+// Lets AddressSanitizer treat a spare as freed memory.
+void SetPoisoned([[maybe_unused]] ByteRange bytes,
+                 [[maybe_unused]] bool poisoned) {
+#ifdef __SANITIZE_ADDRESS__
+  (poisoned ? __asan_poison_memory_region : __asan_unpoison_memory_region)(
+      reinterpret_cast<void*>(bytes.begin), bytes.size());
+#endif
 }
 
 class Block {
@@ -89,6 +102,7 @@ class Lease {
   ~Lease() {
     if (bytes().size() > kMaxSpareBytes) return;
     Advise(bytes(), MADV_FREE);
+    SetPoisoned(bytes(), true);
     Spares& spares = GetSpares();
     const std::lock_guard lock(spares.mutex);
     Blocks& blocks = spares.blocks;
@@ -111,6 +125,7 @@ class Lease {
         });
     if (spare == spares.blocks.end()) return false;
     held_.splice(held_.end(), spares.blocks, spare);
+    SetPoisoned(bytes(), false);
     return true;
   }
 
