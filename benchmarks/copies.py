@@ -30,18 +30,18 @@ def _strided(name: str, view: np.ndarray, torch_target: float) -> Iterator[Case]
     is_reversed = min(view.strides) < 0
     tensor = torch.from_numpy(view[::-1, ::-1] if is_reversed else view)
     by_torch = (lambda: tensor.flip(0, 1)) if is_reversed else tensor.contiguous
-    yield Case(name, ours, {"torch": lambda: _stock(by_torch())}, torch_target, _plain_copy)
+    case = Case(name, ours, {"torch": lambda: _stock(by_torch())}, torch_target, _plain_copy)
+    yield from (case, _into_fresh_memory(case))
     # NumPy's copy is misaligned, so JAX copies it again. Its first copy alone is the harder peer.
     yield Case(f"{name}, beside NumPy", ours, {"NumPy's copy alone": view.copy}, 1, _plain_copy)
 
 
-def _into_fresh_memory(name: str, view: np.ndarray) -> Case:
-    def ours() -> jax.Array:
+def _into_fresh_memory(case: Case) -> Case:
+    def ours() -> object:
         _core.drop_spare_blocks()
-        return xb.to_jax(view, order="C")
+        return case.ours()
 
-    tensor = torch.from_numpy(view)
-    return Case(f"{name}, into fresh memory", ours, {"torch": lambda: _stock(tensor.contiguous())})
+    return Case(f"{case.name}, fresh memory", ours, case.peers, case.target)
 
 
 def cases() -> Iterator[Case]:
@@ -55,13 +55,12 @@ def cases() -> Iterator[Case]:
     yield from _strided("64 MB transposed", square.T, 4)
     channels_last = square.reshape(64, 64, 64, 64).transpose(0, 3, 1, 2)
     yield from _strided("64 MB channels-last", channels_last, 2)
-    yield _into_fresh_memory("64 MB crop", wide[:, 2048:6144])
-    yield _into_fresh_memory("64 MB transposed", square.T)
 
     labels = torch.arange(1 << 23)
-    yield Case(
+    narrowing = Case(
         "64 MB checked int64 narrowing",
         lambda: xb.to_jax(labels),
         {"stock's unchecked cast": lambda: _stock(labels)},
         target=2,
     )
+    yield from (narrowing, _into_fresh_memory(narrowing))
