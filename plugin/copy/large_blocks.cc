@@ -1,6 +1,5 @@
 #include "plugin/copy/large_blocks.h"
 
-#include <pthread.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
@@ -16,6 +15,8 @@
 #include <mutex>
 #include <new>
 #include <utility>
+
+#include "plugin/dlpack/process_wide.h"
 
 namespace xla_bridge {
 namespace {
@@ -71,17 +72,6 @@ struct Spares {
   Blocks blocks;  // The last one freed comes first.
 };
 
-// Never destroyed: copies may be dropped while the process exits.
-Spares& GetSpares() {
-  static Spares* const spares = [] {
-    const auto unlock = [] { GetSpares().mutex.unlock(); };
-    auto* created = new Spares;
-    pthread_atfork([] { GetSpares().mutex.lock(); }, unlock, unlock);
-    return created;
-  }();
-  return *spares;
-}
-
 // Holds one block, and makes it a spare afterwards.
 class Lease {
  public:
@@ -103,7 +93,7 @@ class Lease {
     if (bytes().size() > kMaxSpareBytes) return;
     Advise(bytes(), MADV_FREE);
     SetPoisoned(bytes(), true);
-    Spares& spares = GetSpares();
+    Spares& spares = ProcessWide<Spares>();
     const std::lock_guard lock(spares.mutex);
     Blocks& blocks = spares.blocks;
     blocks.splice(blocks.begin(), held_);
@@ -116,7 +106,7 @@ class Lease {
 
  private:
   bool TakeSpare(size_t nbytes) {
-    Spares& spares = GetSpares();
+    Spares& spares = ProcessWide<Spares>();
     const std::lock_guard lock(spares.mutex);
     const auto spare = std::find_if(
         spares.blocks.begin(), spares.blocks.end(), [&](const Block& block) {
@@ -145,7 +135,7 @@ Owner AllocateLargeBlock(size_t nbytes) {
 
 size_t DropSpareBlocks() {
   Blocks dropped;
-  Spares& spares = GetSpares();
+  Spares& spares = ProcessWide<Spares>();
   const std::lock_guard lock(spares.mutex);
   dropped.swap(spares.blocks);
   return SizeOf(dropped);

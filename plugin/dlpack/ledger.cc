@@ -1,11 +1,11 @@
 #include "plugin/dlpack/ledger.h"
 
-#include <pthread.h>
-
 #include <algorithm>
 #include <memory>
 #include <mutex>
 #include <utility>
+
+#include "plugin/dlpack/process_wide.h"
 
 namespace xla_bridge {
 namespace {
@@ -18,17 +18,6 @@ struct Ledger {
   Stats stats;
 };
 
-// Never destroyed: loans may end while the process exits.
-Ledger& GetLedger() {
-  static Ledger* const ledger = [] {
-    const auto unlock = [] { GetLedger().mutex.unlock(); };
-    auto* created = new Ledger;
-    pthread_atfork([] { GetLedger().mutex.lock(); }, unlock, unlock);
-    return created;
-  }();
-  return *ledger;
-}
-
 // An owner that is in the ledger's list for as long as it lives.
 class Listing {
  public:
@@ -37,7 +26,7 @@ class Listing {
       : memory_(tensor.owner()),
         entry_{tensor.info().Extent(), tenure, std::string(lender),
                std::string(borrower)} {
-    Ledger& ledger = GetLedger();
+    Ledger& ledger = ProcessWide<Ledger>();
     const std::lock_guard lock(ledger.mutex);
     next_ = std::exchange(ledger.first, this);
     if (next_ != nullptr) next_->previous_ = this;
@@ -50,7 +39,7 @@ class Listing {
   // Unlists first and then, with no lock held, lets go of the memory: its
   // address may be reused at once, and its deleter may run any code.
   ~Listing() {
-    Ledger& ledger = GetLedger();
+    Ledger& ledger = ProcessWide<Ledger>();
     const std::lock_guard lock(ledger.mutex);
     (previous_ != nullptr ? previous_->next_ : ledger.first) = next_;
     if (next_ != nullptr) next_->previous_ = previous_;
@@ -77,7 +66,7 @@ Tensor EnterInLedger(Tensor tensor, Tenure tenure, std::string_view lender,
 
 LedgerSnapshot::LedgerSnapshot() {
   {
-    Ledger& ledger = GetLedger();
+    Ledger& ledger = ProcessWide<Ledger>();
     const std::lock_guard lock(ledger.mutex);
     for (const Listing* it = ledger.first; it != nullptr; it = it->next()) {
       entries_.push_back(it->entry());
@@ -105,13 +94,13 @@ std::vector<LedgerEntry> LedgerSnapshot::Overlapping(ByteRange bytes) const {
 }
 
 void CountHandOffs(Action action, Tally tally) {
-  Ledger& ledger = GetLedger();
+  Ledger& ledger = ProcessWide<Ledger>();
   const std::lock_guard lock(ledger.mutex);
   ledger.stats.by_action.at(static_cast<size_t>(action)) += tally;
 }
 
 Stats GetStats() {
-  Ledger& ledger = GetLedger();
+  Ledger& ledger = ProcessWide<Ledger>();
   const std::lock_guard lock(ledger.mutex);
   return ledger.stats;
 }
