@@ -107,20 +107,25 @@ def test_clean_exit_with_work_and_loans_pending():
     )
 
 
-def test_fork_while_other_threads_hand_off():
+@pytest.mark.parametrize("racing", [False, True])
+def test_fork_after_or_during_hand_offs(racing):
+    if racing and hasattr(ctypes.CDLL(None), "__asan_init"):
+        pytest.skip("ASan's allocator deadlocks in a child forked while another thread is in it")
     processes.run_code(
-        """
+        f"""
         import os, signal, threading, numpy as np, xla_bridge as xb
         big = np.ones((2048, 2048), np.float32)
         xb.to_numpy(big)  # Python itself cannot fork while another thread imports a module.
         stop = False
+        def hand_off():
+            np.from_dlpack(xb.export(big[:4]))
+            xb.to_numpy(big.T, copy=True)
+            xb.export(big, copy=True)
         def churn():
             while not stop:
-                np.from_dlpack(xb.export(big[:4]))
-                xb.to_numpy(big.T, copy=True)
-                xb.export(big, copy=True)
+                hand_off()
         thread = threading.Thread(target=churn)
-        thread.start()
+        thread.start() if {racing} else hand_off()
         try:
             for _ in range(10):
                 if (child := os.fork()) == 0:
@@ -131,7 +136,8 @@ def test_fork_while_other_threads_hand_off():
                 assert os.waitpid(child, 0)[1] == 0
         finally:
             stop = True
-            thread.join()
+            if {racing}:
+                thread.join()
         """
     )
 
