@@ -16,7 +16,7 @@ COMPONENTS = {
         "headers": ["dlpack"],
     },
     "plugin/pjrt": {
-        "deps": ["plugin/copy", "plugin/dlpack"],
+        "deps": ["plugin/copy", "plugin/dlpack", "plugin/streams"],
         "linkopts": ["-ldl"],
     },
     "plugin/python": {
@@ -31,8 +31,12 @@ COMPONENTS = {
             # Python's object model casts between unrelated structs.
             "-fno-strict-aliasing",
         ],
-        "deps": ["plugin/copy", "plugin/dlpack", "plugin/pjrt"],
+        "deps": ["plugin/copy", "plugin/dlpack", "plugin/pjrt", "plugin/streams"],
         "headers": ["nanobind", "python"],
+    },
+    "plugin/streams": {
+        "deps": ["plugin/dlpack"],
+        "linkopts": ["-ldl"],
     },
 }
 

@@ -9,8 +9,12 @@ os.environ["PJRT_DEVICE"] = "CPU"
 import hypothesis
 import pytest
 
+from tests.doubles.cuda import control
+
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
+
+_PRIVATE_APIS = os.environ.get("XLA_BRIDGE_PRIVATE_APIS") != "0"
 
 
 def _has_gpu():
@@ -22,6 +26,17 @@ def _has_gpu():
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not _has_gpu():
+        if "gpu" in os.environ.get("XLA_BRIDGE_REQUIRE", "").split(","):
+            pytest.fail("There is no GPU that both JAX and torch can use.", pytrace=False)
         pytest.skip("needs a GPU that both JAX and torch can use")
-    if item.get_closest_marker("private_api") and os.environ.get("XLA_BRIDGE_PRIVATE_APIS") == "0":
+    if item.get_closest_marker("hardware") and control.is_simulated():
+        pytest.skip("needs a real GPU")
+    if item.get_closest_marker("simulated") and not control.is_simulated():
+        pytest.skip("needs the simulated driver")
+    if item.get_closest_marker("private_api") and not _PRIVATE_APIS:
         pytest.skip("holds only where the frameworks' private names are used")
+
+
+@pytest.fixture
+def private_apis():
+    return _PRIVATE_APIS

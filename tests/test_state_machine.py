@@ -11,6 +11,7 @@ import xla_bridge as xb
 from tests.tensors import FRAMEWORKS, assert_holds, eventually, increment, is_retired, make, ramp
 
 INDEX = st.integers(0, 99)
+FRAMEWORK = st.runner().flatmap(lambda machine: st.sampled_from(machine.frameworks))
 
 
 class Held:
@@ -22,27 +23,42 @@ class Held:
 
 
 class Ownership(stateful.RuleBasedStateMachine):
+    frameworks = FRAMEWORKS
+
     def __init__(self):
         super().__init__()
         self.held = []
         self.loans = xb.stats().live_loans
 
+    def make(self, framework, values):
+        return make(framework, values)
+
+    def write(self, held):
+        held.tensor += 1
+        held.expected = held.expected + 1
+
+    def donate(self, held):
+        held.tensor, held.expected = increment(held.tensor), held.expected + 1
+
+    def check(self, held):
+        assert_holds(held.tensor, held.expected)
+
     def take(self, index):
         return self.held.pop(index % len(self.held))
 
-    @stateful.initialize(framework=st.sampled_from(FRAMEWORKS))
+    @stateful.initialize(framework=FRAMEWORK)
     def start(self, framework):
         self.create(framework, 0)
 
-    @stateful.rule(framework=st.sampled_from(FRAMEWORKS), start=st.integers(0, 9))
+    @stateful.rule(framework=FRAMEWORK, start=st.integers(0, 9))
     def create(self, framework, start):
         self.held.append(
-            Held(framework, make(framework, ramp(256) + start), ramp(256) + start, True)
+            Held(framework, self.make(framework, ramp(256) + start), ramp(256) + start, True)
         )
 
     @stateful.precondition(lambda self: self.held)
     @stateful.rule(
-        index=INDEX, target_=st.sampled_from(FRAMEWORKS), copy=st.sampled_from([None, True])
+        index=INDEX, target_=FRAMEWORK, copy=st.sampled_from([None, True])
     )
     def lend(self, index, target_, copy):
         source = self.held[index % len(self.held)]
@@ -53,7 +69,7 @@ class Ownership(stateful.RuleBasedStateMachine):
 
     @stateful.precondition(lambda self: self.held)
     @stateful.rule(
-        index=INDEX, target_=st.sampled_from(FRAMEWORKS), copy=st.sampled_from([None, False, True])
+        index=INDEX, target_=FRAMEWORK, copy=st.sampled_from([None, False, True])
     )
     def move(self, index, target_, copy):
         source = self.take(index)
@@ -71,8 +87,7 @@ class Ownership(stateful.RuleBasedStateMachine):
     def write_wherever_allowed(self):
         for held in self.held:
             if held.writable:
-                held.tensor += 1
-                held.expected = held.expected + 1
+                self.write(held)
 
     @stateful.precondition(lambda self: self.held)
     @stateful.rule(index=INDEX)
@@ -87,7 +102,7 @@ class Ownership(stateful.RuleBasedStateMachine):
     def donate_to_jit(self):
         for held in self.held:
             if held.framework == "jax":
-                held.tensor, held.expected = increment(held.tensor), held.expected + 1
+                self.donate(held)
 
     @stateful.rule()
     def collect(self):
@@ -97,7 +112,7 @@ class Ownership(stateful.RuleBasedStateMachine):
     @stateful.invariant()
     def every_tensor_has_its_values(self):
         for held in self.held:
-            assert_holds(held.tensor, held.expected)
+            self.check(held)
 
     def teardown(self):
         self.held.clear()

@@ -8,8 +8,9 @@ import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Literal, NamedTuple, Self
 
-from xla_bridge import _core
+from xla_bridge import _core, _streams
 from xla_bridge._errors import DeviceError
+from xla_bridge._streams import Stream
 
 # DLPack's (device type, hardware id).
 Device = tuple[int, int]
@@ -26,6 +27,9 @@ HOST: Device = (CPU, 0)
 SUB_BYTE_DTYPES = frozenset(
     {"float6_e2m3fn", "float6_e3m2fn", "float4_e2m1fn", "int4", "uint4", "int2", "uint2"}
 )
+
+# The least magnitude that rounds to infinity as a float32.
+FLOAT32_OVERFLOW = 2.0**128 - 2.0**103
 
 # With this off, adapters use only the public names of their frameworks.
 PRIVATE_APIS = os.environ.get("XLA_BRIDGE_PRIVATE_APIS", "1") != "0"
@@ -69,7 +73,32 @@ class Source:
         raise NotImplementedError
 
     def make_ready(self, stream: int | None) -> None:
-        """Orders `stream` after what has been queued on its memory since `export`."""
+        """Orders `stream` after what has been queued on its memory, as `export` does."""
+
+    def reclaim(self, exported: _core.Tensor) -> tuple[Stream | None, Any]:
+        """Says what a loan of `exported` must wait for before its memory can be reused on a GPU.
+
+        Returns:
+            A stream that must wait for the borrower, or None; and what must be held until the
+            borrower has really finished, or None.
+        """
+        return None, exported
+
+    def watch_lender(self, on_unreachable: Callable[[], None]) -> Callable[[], None]:
+        """Calls back if it can tell that only one loan still reaches its memory.
+
+        Returns:
+            A function that ends the watch.
+        """
+        return lambda: None
+
+    def seen_from(self, device: Device) -> Device:
+        """Returns its memory's name for a result on `device`, which may ask for pinned memory."""
+        return self.info.device
+
+    def upload(self, host: _core.Tensor, device: Device) -> Source | None:
+        """Returns a finished copy on a GPU of `host`, a part of it, if it has a direct way."""
+        return None
 
     def read(self) -> _core.Tensor:
         """Returns its values in host memory: its own if possible, else a staged copy."""
@@ -82,6 +111,10 @@ class Source:
 
     def prefetch(self) -> None:
         """Starts the staging that `read` will wait for."""
+
+    def overflows(self) -> bool | None:
+        """Whether narrowing would change a value, if its framework can find out on its device."""
+        return None
 
     def compact(self, dtype: str) -> Source:
         """Returns a row-major copy as `dtype`, made on its own device."""
@@ -147,7 +180,7 @@ class Adapter:
         capabilities: What it can adopt in place.
         access: The most that a loan of one of its tensors allows.
         keeps_cpu_ids: It tells XLA's several CPU devices apart.
-        has_allocator: It can make tensors of its own on an accelerator, and has a `fence`.
+        has_allocator: It can make tensors of its own on an accelerator.
         secures_loans: Its loans outlast the call, and so need `Source.secure_loan`.
         keeps_own: A tensor that is already its own stays as it is. Otherwise that too becomes a
             loan, which outlives it.
@@ -187,6 +220,10 @@ class Adapter:
 
     def claim(self, sources: Sequence[Source]) -> None:
         """Takes the donated sources of a tree from their aliases and pending readers."""
+
+    def has_allocated(self, info: _core.TensorInfo) -> bool:
+        """Whether this GPU memory is known to be from its own allocator. The answer may be slow."""
+        return False
 
     # Its devices.
 
@@ -230,8 +267,24 @@ class Adapter:
         """Returns the stream on which it will use a tensor that it adopts on `device`."""
         return None
 
+    def checked_stream(self, device: Device) -> int | None:
+        """As `stream`, but raises `DeviceError` if that stream is being captured into a graph."""
+        handle = self.stream(device)
+        if (stream := _streams.named(device, handle)) is not None:
+            _core.check_not_capturing(stream)
+        return handle
+
+    def work_stream(self, device: Device) -> Stream | None:
+        """Returns the stream on which it now works on `device`, if the driver can order it."""
+        return None
+
+    def readers(self, memory: Device, device: Device) -> list[Device]:
+        """Returns the devices whose queued work may outlast its view, on `device`, of `memory`."""
+        platform = _core.platform_of(device[0])
+        return [_streams.device_of(device)] if platform and platform.needs_fence else []
+
     def fence(self, device: Device) -> None:
-        """Waits for the work that it has queued on `device`."""
+        """Waits for the work that it has queued on `device`, where it has no `work_stream`."""
 
     # As a target.
 
@@ -269,8 +322,15 @@ class Adapter:
         """Returns what `arrange` would for the native route, if all is on CPU devices."""
         return None
 
-    def adopt(self, tensor: _core.Tensor, tenure: Tenure) -> Any:
-        """Returns a view of `tensor`, which fits `capabilities` and is on one of `devices`."""
+    def take_back(self, source: Source, info: _core.TensorInfo) -> Any:
+        """Returns its tensor that moved out as exactly `info`, ready after `source`, or None."""
+        return None
+
+    def adopt(self, tensor: _core.Tensor, tenure: Tenure, source: Source | None = None) -> Any:
+        """Returns a view of `tensor`, which fits `capabilities` and is on one of `devices`.
+
+        On a GPU, `tensor` is ready on `stream`, and `source` can make it ready on another.
+        """
         raise NotImplementedError
 
     def snapshot(self, host: _core.Tensor, dtype: str, device: Device) -> Any:
@@ -278,7 +338,7 @@ class Adapter:
         raise NotImplementedError
 
     def duplicate(self, value: Any, device: Device) -> Any:
-        """As `snapshot`, for one of its own tensors on an accelerator."""
+        """Queues a copy of one of its own tensors on an accelerator, as for `snapshot`."""
         raise NotImplementedError
 
 

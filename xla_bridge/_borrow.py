@@ -8,7 +8,7 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
-from xla_bridge import _core, _trees, frameworks
+from xla_bridge import _core, _streams, _trees, frameworks
 from xla_bridge._adapter import Source
 from xla_bridge._errors import LoanError
 from xla_bridge._handoff import HandOff, Leaf
@@ -63,16 +63,20 @@ class _Block:
         leaves = [leaf for leaf in hand_off.leaves if leaf.twin is None]
         # A leaf that was a JAX array already is still the caller's.
         self._made = [values[leaf.index] for leaf in leaves if not _is_alias(leaf)]
+        self._steps = [step for leaf in leaves for step in leaf.steps if step.watch]
         self._loans = [
             _Loan(hand_off.paths[leaf.index], leaf.source, watches)
             for leaf in leaves
             if leaf.source and (watches := [step.watch for step in leaf.steps if step.watch])
         ]
 
+    @_streams.keeping_current_device
     def close(self, timeout: float) -> LoanError | None:
         for array in self._made:
             array.delete()
         error = self._wait(timeout)
+        for step in self._steps:
+            step.order_after_readers()
         if written := [loan.subject for loan in self._loans if loan.was_written()]:
             return LoanError(
                 f"The source of {', '.join(written)} was written inside the borrow block, so JAX "
@@ -135,7 +139,7 @@ def borrow(tree: Any, *, device: Any = None, timeout: float = 60.0) -> Iterator[
         buffer.copy_(next_batch)
 
     Inside the block this is `to_jax`. On the way out it deletes the arrays and waits for the
-    work that reads them.
+    work that reads them. On a CUDA GPU it is the source's current stream that waits, not the host.
 
     Raises:
         LoanError: The source was written inside the block, a view of an array outlives it, or JAX

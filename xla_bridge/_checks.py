@@ -49,6 +49,7 @@ def _values(tensor: Any) -> Any:
 
 
 def route(source: str, target: str, platform: str) -> Row:
+    importlib.import_module(target)  # So that JAX knows of torch_xla before it starts.
     sample = importlib.import_module("numpy").array(_SAMPLE, "float32")
     tensor = xb.convert(sample, source, device=platform, copy=True)
     (plan,) = xb.explain(tensor, target)

@@ -6,7 +6,7 @@ import importlib.util
 import sys
 from typing import Any, NamedTuple
 
-from xla_bridge import _core, _spelling, _tables, frameworks
+from xla_bridge import _core, _spelling, _streams, _tables, frameworks
 from xla_bridge._adapter import CPU, HOST, Adapter, Device, device_caches
 from xla_bridge._errors import DeviceError
 
@@ -96,6 +96,7 @@ def devices() -> DeviceTable:
     return table(with_torch=has_torch, with_torch_xla="torch_xla" in sys.modules)
 
 
+@_streams.keeping_current_device
 def table(*, with_torch: bool, with_torch_xla: bool) -> DeviceTable:
     adapters = [
         frameworks.named("jax"),
@@ -120,6 +121,7 @@ class _AnyDevice(Adapter):
         return {(row.dlpack[0], row.hardware_id): row.dlpack for row in devices()}
 
 
+@_streams.keeping_current_device
 def map_device(device: Any, to: str) -> Any:
     """Returns what the framework `to` calls the hardware that `device` names.
 

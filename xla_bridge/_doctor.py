@@ -10,6 +10,7 @@ import os
 import platform
 import subprocess
 import sys
+from collections.abc import Sequence
 from typing import Any
 
 import xla_bridge
@@ -64,6 +65,12 @@ def _framework(worker: _Worker, name: str) -> Row:
     return {**row, **result, "status": "ok"}
 
 
+def _frameworks(worker: _Worker, names: Sequence[str]) -> list[Row]:
+    # torch_xla hangs on a TPU that JAX has opened first.
+    rows = {name: _framework(worker, name) for name in sorted(names, key="torch_xla".__ne__)}
+    return [rows[name] for name in names]
+
+
 def _devices(worker: _Worker, working: list[str]) -> Row:
     result = worker.ask("devices", working)
     return {"devices": result.get("devices", []), "devices_error": result.get("error")}
@@ -86,14 +93,14 @@ def _working(rows: list[Row]) -> list[str]:
 
 def list_devices() -> Row:
     with contextlib.closing(_Worker()) as worker:
-        rows = [_framework(worker, name) for name in ("jax", "torch", "torch_xla")]
+        rows = _frameworks(worker, ("jax", "torch", "torch_xla"))
         report = _devices(worker, _working(rows))
     return {**report, "ok": report["devices_error"] is None}
 
 
 def diagnose() -> Row:
     with contextlib.closing(_Worker()) as worker:
-        rows = [_framework(worker, name) for name in frameworks.built_in_names()]
+        rows = _frameworks(worker, frameworks.built_in_names())
         devices = _devices(worker, _working(rows))
         # One device of each platform stands for the others.
         platforms = dict.fromkeys(["cpu", *(row["platform"] for row in devices["devices"])])

@@ -1,8 +1,9 @@
-"""Keeps adopted accelerator memory alive until the work queued on it is done.
+"""Keeps adopted accelerator memory from being reused until the work queued on it is done.
 
 On a GPU, JAX and torch both drop a buffer as soon as the last kernel that reads it is queued. That
-is safe within one allocator and one stream, but the lender would reuse the memory at once. A
-deleter cannot wait, as it runs inside the framework, so a thread does the waiting.
+is safe within one allocator and one stream, but the lender would reuse the memory at once. Where
+the driver can order the borrower's streams, streams wait for streams. Elsewhere something has to
+wait on the host, and since a deleter runs inside the framework, a thread does it.
 """
 
 from __future__ import annotations
@@ -13,13 +14,13 @@ import queue
 import threading
 import warnings
 
-from xla_bridge import _core
-from xla_bridge._adapter import Adapter
+from xla_bridge import _core, _streams
+from xla_bridge._adapter import Adapter, Device, Source
 
 _RETRY_SECONDS = 1.0
 _EXIT_PATIENCE_SECONDS = 5.0
 
-_Dropped = tuple[Adapter, _core.Tensor]
+_Dropped = tuple[Adapter, list[Device], _core.Tensor]
 
 
 class _Reaper:
@@ -54,37 +55,55 @@ class _Reaper:
 def _fence(batch: list[_Dropped]) -> list[_Dropped]:
     """Waits once for each device in `batch`. Returns the tensors for which that failed."""
     failed = set()
-    for borrower, device in {(borrower, tensor.info.device) for borrower, tensor in batch}:
+    for borrower, device in {(borrower, d) for borrower, devices, _ in batch for d in devices}:
         try:
             borrower.fence(device)
         except Exception as error:
             failed.add((borrower, device))
             name = _core.device_name(device)
             warnings.warn(f"Keeping loans on {name}, whose fence failed: {error}", stacklevel=1)
-    return [dropped for dropped in batch if (dropped[0], dropped[1].info.device) in failed]
+    return [dropped for dropped in batch if any((dropped[0], d) in failed for d in dropped[1])]
 
 
 _reapers: dict[int, _Reaper] = {}  # By process: a fork copies no thread.
 _starting = threading.Lock()
 
 
-class _Guard:
-    def __init__(self, borrower: Adapter, tensor: _core.Tensor) -> None:
+class _Fence:
+    def __init__(self, dropped: _Dropped) -> None:
         if (pid := os.getpid()) not in _reapers:
             with _starting:
                 if pid not in _reapers:
                     _reapers[pid] = _Reaper()
         self._queue = _reapers[pid].dropped
-        self._dropped = borrower, tensor
+        self._dropped = dropped
 
     def __del__(self) -> None:
         self._queue.put(self._dropped)
 
 
-def guard(tensor: _core.Tensor, borrower: Adapter) -> _core.Tensor:
-    """Returns a view of `tensor` whose release waits for `borrower.fence`, if its platform must."""
+def fenced(tensor: _core.Tensor, source: Source, borrower: Adapter) -> _core.Tensor:
+    """Returns a view of `tensor` that goes back to `source` only after `borrower`'s queued work."""
     info = tensor.info
-    platform = _core.platform_of(info.device[0])
-    if platform is None or not platform.needs_fence or not borrower.has_allocator:
+    devices = borrower.readers(source.info.device, info.device) if info.nbytes else []
+    if not devices:
         return tensor
-    return _core.Tensor(info, _Guard(borrower, tensor))
+    if borrower.work_stream(devices[0]) is None:
+        return _core.Tensor(info, _Fence((borrower, devices, tensor)))
+    return _core.order_release(
+        tensor, lambda: list(map(borrower.work_stream, devices)), *source.reclaim(tensor)
+    )
+
+
+def order_after_copy(source: Source, exported: _core.Tensor, copy: Source) -> None:
+    """Lets the program overwrite or free `source`, from which `copy` is still being made."""
+    writer = source.adapter.work_stream(_streams.device_of(source.info.device))
+    # A default stream's number means another stream on each device, so the wait is relayed.
+    relay = _streams.own(copy.info.device, "copies")
+    if writer is None or relay is None:
+        copy.make_ready(None)
+        return
+    copy.make_ready(relay.handle)
+    _core.order(writer, relay)
+    if (allocator := source.reclaim(exported)[0]) is not None:
+        _core.order(allocator, relay)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Hashable, Iterable
 from functools import cached_property
 from typing import Any
 
-from xla_bridge import _core, _spelling, _trees, frameworks
+from xla_bridge import _core, _spelling, _streams, _trees, frameworks
 from xla_bridge._adapter import Adapter, Arrangement, Piece, Source, by_adapter
 from xla_bridge._boxes import piece_for
 from xla_bridge._errors import BridgeError
@@ -56,6 +56,7 @@ class HandOff:
         dry: Leave lazy graphs alone, for a plan that will not be run.
     """
 
+    @_streams.keeping_current_device
     def __init__(
         self,
         target: Adapter,
@@ -101,7 +102,7 @@ class HandOff:
             leaves.append(leaf)
             try:
                 if id(value) not in sources:
-                    sources[id(value)] = adapter.describe(value, self._target.stream)
+                    sources[id(value)] = adapter.describe(value, self._target.checked_stream)
                 leaf.source = sources[id(value)]
             except Exception as error:
                 leaf.error = error
@@ -136,7 +137,8 @@ class HandOff:
         if wanted is None and target.is_home_of(source):
             return Arrangement([Piece(source, info.device)])
         whole = (0,) * len(info.shape), info.shape
-        return Arrangement([piece_for(source, whole, target.place(info.device, wanted))])
+        memory = info.device if wanted is None else source.seen_from(wanted)
+        return Arrangement([piece_for(source, whole, target.place(memory, wanted))])
 
     def _raise_first_refusal(self) -> None:
         for leaf in self.leaves:
@@ -159,6 +161,7 @@ class HandOff:
             error.add_note(f"Raised while handing off {_trees.subject(path)}.")
         return error
 
+    @_streams.keeping_current_device
     def run(self) -> Any:
         """Carries out the plan and returns the tree of results."""
         self._raise_first_refusal()

@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Hashable
 from typing import Any, NamedTuple
 
-from xla_bridge import _core, _trees, frameworks
+from xla_bridge import _core, _streams, _trees, frameworks
+from xla_bridge._adapter import CPU
 from xla_bridge._handoff import tie_key
 
 
@@ -40,9 +41,12 @@ def stats() -> Stats:
     return Stats(Tally(*shared), Tally(*copied), Tally(*transferred), live_loans)
 
 
-def _reason(entry: _core.LedgerEntry) -> str:
+def _reason(entry: _core.LedgerEntry, *, on_cpu: bool) -> str | None:
     if entry.borrower != "jax":
-        return f"it is on loan to {entry.borrower}; drop that view first"
+        outcome = "copies it" if on_cpu else "raises"
+        return f"it is on loan to {entry.borrower}, so donating it {outcome}; drop that view first"
+    if not on_cpu:  # A GPU reuses foreign memory in place, unless a guard is in the way.
+        return None
     origin = {"loan": "on loan from", "move": "moved from", "copy": "copied from"}[entry.tenure]
     return (
         f"it views memory that JAX does not own ({origin} {entry.lender}), so its first donation "
@@ -50,6 +54,13 @@ def _reason(entry: _core.LedgerEntry) -> str:
     )
 
 
+_GUARDED = (
+    "it is a loan whose lender is still alive, so donating it raises rather than overwrite the "
+    "lender; hand it off with donate=True or copy=True"
+)
+
+
+@_streams.keeping_current_device
 def donation_blockers(tree: Any) -> list[Blocker]:
     """Returns what keeps a donating `jax.jit` from reusing the buffers of `tree` in place.
 
@@ -57,8 +68,11 @@ def donation_blockers(tree: Any) -> list[Blocker]:
             print(blocker.path, blocker.reason)
 
     It finds ties between leaves, and the loans and views that xla-bridge made. It cannot see a
-    view made by other means, such as `np.asarray(array)`.
+    view made by other means, such as `np.asarray(array)`. Each reason says whether `jit` would
+    copy the leaf, as it does on a CPU, or raise, as it does on a GPU.
     """
+    from xla_bridge.frameworks.jax import guards
+
     jax = frameworks.named("jax")
     flat = _trees.flatten(tree)
     ledger = _core.LedgerSnapshot()
@@ -68,7 +82,11 @@ def donation_blockers(tree: Any) -> list[Blocker]:
         if frameworks.owner_of(value) is not jax or jax.is_traced(value):
             continue
         source = jax.describe(value, jax.stream)
-        reasons = [_reason(entry) for entry in source.ledger_entries(ledger)]
+        on_cpu = source.info.device[0] == CPU
+        found = (_reason(entry, on_cpu=on_cpu) for entry in source.ledger_entries(ledger))
+        reasons = [reason for reason in found if reason is not None]
+        if not on_cpu and guards.is_guarded(source):
+            reasons.append(_GUARDED)
         if (twin := first.setdefault(tie_key(source), path)) != path:
             reasons.append(f"it is tied to {twin}, and jit cannot donate one buffer twice")
         blockers += [Blocker(path, reason) for reason in dict.fromkeys(reasons)]

@@ -11,7 +11,7 @@ from xla_bridge._api import Narrow
 from xla_bridge._errors import NotATensorError
 from xla_bridge._handoff import HandOff
 from xla_bridge._routes import Route, route_to
-from xla_bridge.frameworks._exports import Export, ExportedTensors, Exports
+from xla_bridge.frameworks._exports import Export, ExportedTensors, Exports, LaterConsumers
 
 
 class Tensor:
@@ -92,7 +92,7 @@ def _check_tensor(x: Any) -> None:
 
 @functools.cache
 def _import_route() -> Route:
-    return route_to(frameworks.named("jax").variant(keeps_own=False))
+    return route_to(frameworks.named("jax").variant(keeps_own=False, guards_lenders=False))
 
 
 device_caches.append(_import_route.cache_clear)
@@ -113,6 +113,9 @@ def from_dlpack(x: Any, device: Any = None, copy: bool | None = None) -> Any:
     """Returns a `jax.Array` of one DLPack producer or capsule, as `to_jax` does.
 
         array = xb.from_dlpack(tensor)
+
+    Like `jax.dlpack.from_dlpack`, and unlike `to_jax`, it lets a donating `jit` on a GPU overwrite
+    the memory of `x`.
 
     Raises:
         NotATensorError: `x` is neither. An exception from `x.__dlpack__` passes through.
@@ -157,11 +160,7 @@ def export(x: Any, *, copy: bool | None = None, donate: bool = False) -> Tensor:
 
     array = np.from_dlpack(xb.export(parameter))
     """
-    hand_off = _plan(x, Exports(None, (1, 0)), None, copy, donate)
+    hand_off = _plan(x, LaterConsumers(), None, copy, donate)
     tensor = object.__new__(Tensor)
     tensor._export = hand_off.run()
-    # Each consumer has its own stream, which only `__dlpack__` will learn.
-    source = hand_off.leaves[0].source
-    if source and not tensor._export.is_copy and not _core.host_can_read(tensor.device):
-        tensor._export = tensor._export._replace(make_ready=source.make_ready)
     return tensor

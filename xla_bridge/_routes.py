@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from xla_bridge import _core, _trees, frameworks
+from xla_bridge import _core, _streams, _trees, frameworks
 from xla_bridge._adapter import Adapter, device_caches
 from xla_bridge._handoff import HandOff
 
@@ -13,6 +13,7 @@ from xla_bridge._handoff import HandOff
 Route = Callable[[Any, Any, Any, Any, Any, Any], Any]
 
 
+@_streams.keeping_current_device
 def route_to(target: Adapter) -> Route:
     def general(
         tree: _core.Tree, values: list[Any], indexes: list[int], device: Any, request: _core.Request

@@ -57,7 +57,8 @@ def open_node(value: Any) -> Node | None:
     cls = type(value)
     if (adapter := frameworks.owner_of(value)) is not None:
         if hasattr(cls, "__dlpack__"):
-            TYPES.add(cls, adapter.name, adapter.peeker(cls), adapter.access)
+            with _core.KeepCurrentDevice():  # A peeker may try its framework out.
+                TYPES.add(cls, adapter.name, adapter.peeker(cls), adapter.access)
         return None
     # JAX would sort a dict's keys and drop its attributes, so these come before its registry.
     if isinstance(value, dict):

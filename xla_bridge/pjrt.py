@@ -17,7 +17,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn, Self, cast, final
 
 from xla_bridge import _core, _protocol, _spelling, _trees, frameworks
-from xla_bridge._errors import BridgeError
+from xla_bridge._errors import BridgeError, LoanError
 from xla_bridge._handoff import HandOff
 from xla_bridge.frameworks import _pjrt
 
@@ -244,7 +244,14 @@ class Executable:
         if device is not None:
             near = arguments[0].device._location if arguments else None
             device = _locate(device, self._adapter, near)
-        results = self._native.run([argument._native for argument in arguments], device)
+        natives = [argument._native for argument in arguments]
+        try:
+            results = self._native.run(natives, device)
+        except LoanError:
+            # A dropped loan lasts until its reader is done. The C API names no stream that could
+            # wait for that, so the host does.
+            _core.await_releases()
+            results = self._native.run(natives, device)
         return tuple(map(self._adapter.wrap, results))
 
 

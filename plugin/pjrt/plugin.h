@@ -11,6 +11,7 @@
 #include <string_view>
 
 #include "plugin/pjrt/c_api_calls.h"
+#include "plugin/streams/stream.h"
 
 namespace xla_bridge::pjrt {
 
@@ -103,6 +104,7 @@ class Plugin {
   Result Invoke(Args& args) const {
     args.header.struct_size = sizeof(Args);
     const AnyFunction function = Require(Args::kFunction);
+    const streams::KeepCurrentDevice kept;
     try {
       return reinterpret_cast<Result (*)(Args*)>(function)(&args);
     } catch (const std::exception& error) {

@@ -14,6 +14,7 @@ namespace xla_bridge {
 void BindTensor(nanobind::module_& m);
 void BindPlanner(nanobind::module_& m);
 void BindLedger(nanobind::module_& m);
+void BindStreams(nanobind::module_& m);
 void BindTree(nanobind::module_& m);
 void BindRoute(nanobind::module_& m);
 void BindPjrt(nanobind::module_& m);

@@ -18,6 +18,7 @@
 
 #include "plugin/dlpack/ledger.h"
 #include "plugin/dlpack/planner.h"
+#include "plugin/streams/stream.h"
 
 namespace xla_bridge {
 
@@ -109,6 +110,20 @@ struct type_caster<DLDevice> {
                          cleanup_list* cleanup) noexcept {
     return make_caster<Pair>::from_cpp(
         Pair{device.device_type, device.device_id}, policy, cleanup);
+  }
+};
+
+// A tuple that starts with a device and a handle.
+template <>
+struct type_caster<xla_bridge::streams::Stream> {
+  NB_TYPE_CASTER(xla_bridge::streams::Stream, const_name("Stream"))
+
+  bool from_python(handle source, uint32_t /*flags*/,
+                   cleanup_list* /*cleanup*/) noexcept {
+    PyObject* const fields = source.ptr();
+    return PyTuple_Check(fields) && PyTuple_Size(fields) >= 2 &&
+           try_cast(handle(PyTuple_GetItem(fields, 0)), value.device) &&
+           try_cast(handle(PyTuple_GetItem(fields, 1)), value.handle);
   }
 };
 

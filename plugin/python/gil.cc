@@ -9,6 +9,8 @@
 #include <thread>
 #include <vector>
 
+#include "plugin/streams/release.h"
+
 namespace nb = nanobind;
 
 namespace xla_bridge {
@@ -119,6 +121,7 @@ Owner OwnObject(nb::object object) {
 }
 
 void RunQueuedReleases() {
+  streams::ReleaseFinished();
   State& state = GetState();
   if (!state.any_queued.load(std::memory_order_relaxed)) return;
   std::vector<Release> queue;

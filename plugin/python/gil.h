@@ -20,8 +20,9 @@ Owner OwnUnderGil(void (*release)(void*), void* payload);
 
 Owner OwnObject(nanobind::object object);
 
-// Makes the queued calls. The main thread does so by itself when it next runs
-// Python code. Requires the GIL.
+// Makes the queued calls, which the main thread does by itself when it next
+// runs Python code, and ends the GPU loans whose readers have finished.
+// Requires the GIL.
 void RunQueuedReleases();
 
 // Registers the exit and fork hooks that the above rely on.

@@ -45,6 +45,7 @@ NB_MODULE(_core, m) {
   xla_bridge::BindTensor(m);
   xla_bridge::BindPlanner(m);
   xla_bridge::BindLedger(m);
+  xla_bridge::BindStreams(m);
   xla_bridge::BindTree(m);
   xla_bridge::BindRoute(m);
   xla_bridge::BindPjrt(m);

@@ -9,7 +9,6 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-import jax.extend.backend
 import torch
 from jax.experimental.buffer_callback import buffer_callback
 
@@ -19,6 +18,7 @@ from xla_bridge._errors import NarrowingError
 from xla_bridge._gradients.torch_function import Tensors
 from xla_bridge._routes import ROUTES
 from xla_bridge.frameworks import numpy as numpy_framework
+from xla_bridge.frameworks.jax.private import backends
 from xla_bridge.frameworks.torch import private
 from xla_bridge.frameworks.torch.source import DTYPES, as_tensor
 
@@ -120,12 +120,17 @@ def _directly(kernel: Kernel, results: Sequence[jax.ShapeDtypeStruct], *arrays: 
             _run_in_place(kernel, view, outputs, inputs, on_host=True)
             return
         stream = torch.cuda.ExternalStream(context.stream, index)
-        # The function's own tensors, such as a module's, belong to torch's stream.
-        own = torch.cuda.default_stream(index)
-        stream.wait_stream(own)
-        with torch.cuda.device(index), torch.cuda.stream(stream):
-            _run_in_place(kernel, view, outputs, inputs, on_host=False)
-        own.wait_stream(stream)
+        # The function's own tensors, such as a module's, belong to torch's streams. XLA's GPU
+        # client makes this call on the thread that launched it, so the current one is the caller's.
+        owners = {torch.cuda.current_stream(index), torch.cuda.default_stream(index)}
+        for own in owners:
+            stream.wait_stream(own)
+        try:
+            with torch.cuda.device(index), torch.cuda.stream(stream):
+                _run_in_place(kernel, view, outputs, inputs, on_host=False)
+        finally:
+            for own in owners:
+                own.wait_stream(stream)
 
     return buffer_callback(callback, list(results), vmap_method="expand_dims")(*arrays)
 
@@ -153,7 +158,7 @@ def call(kernel: Kernel, results: Sequence[jax.ShapeDtypeStruct], arrays: Sequen
     if not results:
         return []
     directly = functools.partial(_directly, kernel, results)
-    if jax.extend.backend.backends().keys() <= set(DIRECT_PLATFORMS):
+    if backends().keys() <= set(DIRECT_PLATFORMS):
         return directly(*arrays)
     through_host = functools.partial(_through_host, kernel, results)
     branches = dict.fromkeys(DIRECT_PLATFORMS, directly)

@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 import torch
 
-from xla_bridge import frameworks
+from xla_bridge import _streams, frameworks
 from xla_bridge._adapter import device_caches
 from xla_bridge._gradients.arguments import Frame, split
 from xla_bridge._routes import ROUTES, Route, route_to
@@ -30,7 +30,7 @@ _DOUBLES = (torch.float64, torch.complex128)
 
 @functools.cache
 def _to_jax() -> Route:
-    return route_to(frameworks.named("jax").variant(secures_loans=False))
+    return route_to(frameworks.named("jax").variant(secures_loans=False, guards_lenders=False))
 
 
 device_caches.append(_to_jax.cache_clear)
@@ -54,6 +54,7 @@ class _Kernel:
         self._x64 = x64
         self._derived: dict[Hashable, _Kernel] = {}
 
+    @_streams.keeping_current_device
     def run(self, constants: list[Any], tensors: Sequence[Any]) -> tuple[list[Any], Any]:
         """Returns the leaves of the result, as tensors that nothing else reaches, and its tree."""
         with enable_x64() if self._x64 else contextlib.nullcontext():

@@ -13,10 +13,12 @@ import torch
 from jax.custom_derivatives import SymbolicZero
 from jax.experimental import io_callback
 
+from xla_bridge import _streams
 from xla_bridge._gradients import callbacks, modules
 from xla_bridge._gradients.arguments import Frame, split
 from xla_bridge._gradients.passes import Passes, draw_seed
 from xla_bridge._gradients.torch_function import TorchFunction
+from xla_bridge.frameworks.jax.private import backends
 
 _SEED = jax.ShapeDtypeStruct((), np.int32)
 
@@ -129,10 +131,12 @@ class WrappedTorch:
         return self._run({self._prefix + name: p for name, p in params.items()}, args, kwargs)
 
     def _trace(self, frame: Frame, avals: tuple[Any, ...], modes: Hashable) -> Any:
+        backends()
         inputs = [jax.ShapeDtypeStruct(*aval) for aval in avals]
         function = TorchFunction(self._fn, frame, inputs, self._result_shape)
         return function, _compile(function, inputs)
 
+    @_streams.keeping_current_device
     def _run(self, params: Any, args: Any, kwargs: Any) -> Any:
         frame, (arrays,) = split((params, args, kwargs), jax.Array | np.ndarray | np.generic)
         avals = tuple((array.shape, jax.dtypes.canonicalize_dtype(array.dtype)) for array in arrays)

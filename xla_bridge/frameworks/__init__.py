@@ -97,6 +97,11 @@ def identify_device(device: Any) -> Device | str | None:
     return next(filter(None, (adapter.identify(device) for adapter in adapters)), None)
 
 
+def has_allocated(info: _core.TensorInfo) -> bool:
+    """Whether a framework that is in use knows this GPU memory as its own allocator's."""
+    return any(named(name).has_allocated(info) for name in built_in_names() if name in sys.modules)
+
+
 def open_registered_node(value: Any) -> Any:
     """Returns the parts of a node that is registered with JAX's pytrees, or None."""
     if "jax" not in sys.modules:

@@ -81,7 +81,9 @@ class _DeclaredSource(Source):
         return self._exported.read()
 
     def compact(self, dtype: str) -> Source:
-        return self._exported.compact(dtype)
+        from xla_bridge.frameworks.jax import repair
+
+        return repair.compact(self, dtype)
 
     def alias(self) -> Any:
         return self.value
@@ -155,7 +157,7 @@ class Declared(Adapter):
             and source.info.device not in self.devices()
         )
 
-    def adopt(self, tensor: _core.Tensor, tenure: Tenure) -> Any:
+    def adopt(self, tensor: _core.Tensor, tenure: Tenure, source: Source | None = None) -> Any:
         return self.framework.adopt(Offer(tensor))
 
     def snapshot(self, host: _core.Tensor, dtype: str, device: Device) -> Any:

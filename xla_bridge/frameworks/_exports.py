@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from xla_bridge import _core
+from xla_bridge import _core, _streams
 from xla_bridge._adapter import (
     CPU,
     HOST,
@@ -19,6 +19,7 @@ from xla_bridge._adapter import (
     relabel,
 )
 from xla_bridge._errors import DeviceError
+from xla_bridge._streams import Stream
 from xla_bridge.frameworks._producers import TensorSource
 
 # torch aborts the process on a negative stride, so no consumer is given one.
@@ -33,11 +34,27 @@ _LEGACY = _core.Capabilities(
 
 
 class Export(NamedTuple):
-    """`make_ready` is the lender's, for memory on an accelerator that is still its own."""
+    """A tensor for a capsule.
+
+    Attributes:
+        written: On a GPU, the point after which it held the values that were exported.
+        lender: Its source, if that is on an accelerator and may go on writing.
+    """
 
     tensor: _core.Tensor
     is_copy: bool
-    make_ready: Callable[[int | None], None] | None = None
+    written: _core.Event | None = None
+    lender: Source | None = None
+
+    def make_ready(self, stream: int | None) -> None:
+        """Orders `stream`, or the host if that is None, after what has been queued on it."""
+        info = self.tensor.info
+        if self.written is not None and stream is None:
+            self.written.synchronize()
+        elif self.written is not None and (waiter := _streams.named(info.device, stream)):
+            self.written.precede(waiter)
+        if self.lender is not None and info.access != "immutable":
+            self.lender.make_ready(stream)
 
 
 class Exports(Adapter):
@@ -73,7 +90,12 @@ class Exports(Adapter):
         _core.check_stream(device, self._stream)
         return self._stream
 
-    def adopt(self, tensor: _core.Tensor, tenure: Tenure) -> Export:
+    def readers(self, memory: Device, device: Device) -> list[Device]:
+        # The stream that a consumer names may be destroyed before its tensor is, or be only the one
+        # that it waits on. So, as with any producer, the consumer must fence its own reads.
+        return []
+
+    def adopt(self, tensor: _core.Tensor, tenure: Tenure, source: Source | None = None) -> Export:
         return Export(tensor, tenure == "copy")
 
     def snapshot(self, host: _core.Tensor, dtype: str, device: Device) -> Export:
@@ -91,9 +113,25 @@ class Exports(Adapter):
         return _core.make_plan(info, 0, to, request).action == "share"
 
     def capsule(self, export: Export) -> Any:
-        if export.make_ready is not None:
-            export.make_ready(self._stream)
+        export.make_ready(self._stream)
         return export.tensor.capsule(versioned=self._versioned, copied=export.is_copy)
+
+
+class LaterConsumers(Exports):
+    """The consumers of an `xla_bridge.Tensor`, whose streams only `__dlpack__` will learn."""
+
+    def __init__(self) -> None:
+        super().__init__(None, (1, 0))
+
+    def stream(self, device: Device) -> int | None:
+        relay = _streams.own(device, "exports")
+        return None if relay is None else relay.handle
+
+    def adopt(self, tensor: _core.Tensor, tenure: Tenure, source: Source | None = None) -> Export:
+        device = tensor.info.device
+        relay = _streams.own(device, "exports")
+        lender = source if tenure == "loan" and not _core.host_can_read(device) else None
+        return Export(tensor, tenure == "copy", relay and _core.Event(relay), lender)
 
 
 class ExportedTensors(Adapter):
@@ -115,8 +153,11 @@ class ExportedTensors(Adapter):
 class _ExportedSource(TensorSource):
     def __init__(self, adapter: Adapter, value: Any, export: Export) -> None:
         super().__init__(adapter, value, export.tensor)
-        self._make_ready = export.make_ready
+        self._export = export
 
     def make_ready(self, stream: int | None) -> None:
-        if self._make_ready is not None:
-            self._make_ready(stream)
+        self._export.make_ready(stream)
+
+    def reclaim(self, exported: _core.Tensor) -> tuple[Stream | None, Any]:
+        lender = self._export.lender
+        return super().reclaim(exported) if lender is None else lender.reclaim(exported)

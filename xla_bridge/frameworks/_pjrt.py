@@ -60,6 +60,8 @@ class _BufferSource(Source):
         return self._client.wrap(self._native.take()) if self.is_claimed else self.value
 
     def is_aliased(self, ledger: _core.LedgerSnapshot) -> bool:
+        if not self._native.is_exclusive():
+            _core.await_releases()  # A loan that was dropped may be waiting for its reader.
         return not self._native.is_exclusive()
 
     def retire(self) -> None:
@@ -106,8 +108,8 @@ class ClientAdapter(Adapter):
         usable = next((ours for ours in self._devices if _core.can_address(ours, device)), None)
         return None if usable is None else self.native.stream(usable)
 
-    def fence(self, device: Device) -> None:
-        """Has nothing to wait for: each piece of queued work holds the memory that it reads."""
+    def readers(self, memory: Device, device: Device) -> list[Device]:
+        return []  # Each piece of queued work holds the memory that it reads.
 
     def is_home_of(self, source: Source) -> bool:
         # A hand-off lands in a device's default memory, which is where executables look.
@@ -118,7 +120,7 @@ class ClientAdapter(Adapter):
     def imports(self, device: Device) -> bool:
         return self.native.imports(device)
 
-    def adopt(self, tensor: _core.Tensor, tenure: Tenure) -> Any:
+    def adopt(self, tensor: _core.Tensor, tenure: Tenure, source: Source | None = None) -> Any:
         return self.wrap(self.native.adopt(tensor, tenure))
 
     def snapshot(self, host: _core.Tensor, dtype: str, device: Device) -> Any:

@@ -6,9 +6,10 @@ import operator
 from collections.abc import Mapping
 from typing import Any
 
-from xla_bridge import _core
-from xla_bridge._adapter import CPU, HOST, Adapter, Device, Source, StreamFor
+from xla_bridge import _core, _streams
+from xla_bridge._adapter import CPU, HOST, Adapter, Box, Device, Source, StreamFor
 from xla_bridge._errors import InvalidTensorError
+from xla_bridge._streams import Stream
 
 _MAX_VERSION = (1, 3)
 # Their memory must never be written, which the legacy capsules of their older releases cannot say.
@@ -87,7 +88,22 @@ class TensorSource(Source):
     def compact(self, dtype: str) -> Source:
         from xla_bridge.frameworks.jax import repair
 
-        return TensorSource(self.adapter, None, repair.compact(self, dtype))
+        return repair.compact(self, dtype)
+
+
+class Window(TensorSource):
+    """A block of a source that is on an accelerator."""
+
+    def __init__(self, whole: Source, box: Box) -> None:
+        tensor = whole.export(whole.adapter.stream(whole.info.device))
+        super().__init__(whole.adapter, None, tensor.view(tensor.info.window(*box)))
+        self._whole = whole
+
+    def make_ready(self, stream: int | None) -> None:
+        self._whole.make_ready(stream)
+
+    def reclaim(self, exported: _core.Tensor) -> tuple[Stream | None, Any]:
+        return self._whole.reclaim(exported)
 
 
 class CapsuleSource(TensorSource):
@@ -122,6 +138,9 @@ class _DeviceSource(CapsuleSource):
             _core.take_capsule(_ask_for_capsule(self.value, stream))
         # Asked again, it must cover the work that has been queued since.
         self._ready_on = set()
+        # To a producer, no stream means the legacy default one, and not that the host waits.
+        if stream is None and (legacy := _streams.named(self.info.device, _streams.LEGACY)):
+            _core.synchronize(legacy)
 
     def read(self) -> _core.Tensor:
         try:

@@ -7,9 +7,10 @@ from typing import Any
 
 import cupy
 
-from xla_bridge import _core
+from xla_bridge import _core, _streams
 from xla_bridge._adapter import Device
 from xla_bridge._framework import Framework
+from xla_bridge._streams import Stream
 from xla_bridge.frameworks import numpy as numpy_framework
 from xla_bridge.frameworks._declared import CUDA, ROCM, Declared, Offer
 
@@ -44,6 +45,7 @@ class _Producer:
         return self._array.__dlpack_device__()
 
     def __dlpack__(self, **options: Any) -> Any:
+        ADAPTER.checked_stream((_DEVICE_TYPE, self._array.device.id))
         with _using(self._array.device.id):
             return self._array.__dlpack__(**options)
 
@@ -58,19 +60,31 @@ def _copy(offer: Offer, device: Any) -> Any:
     info = offer.tensor.info
     on_host = _core.host_can_read(info.device)
     view: Any = numpy_framework.as_array(offer.tensor) if on_host else _adopt(offer)
-    if not on_host and view.device != device:
-        view.device.synchronize()  # It is ready only on a stream of its own device.
+    if not on_host:
+        with _using(view.device.id):
+            ready = cupy.cuda.get_current_stream().record()
     with _using(device.id):
+        stream = cupy.cuda.get_current_stream()
         copy = cupy.empty(info.shape, info.dtype)
         if on_host:
             copy.set(view)
         else:
+            stream.wait_event(ready)  # The view may be on another device.
             cupy.copyto(copy, view)
-        cupy.cuda.get_current_stream().synchronize()
+        # With a driver, the bridge makes the source's stream wait instead.
+        if on_host or not _core.can_order((_DEVICE_TYPE, device.id)):
+            stream.synchronize()
     return copy
 
 
 class _CuPy(Declared):
+    def work_stream(self, device: Device) -> Stream | None:
+        if not _core.can_order(device):
+            return None
+        with _using(device[1]):
+            stream = cupy.cuda.get_current_stream()
+        return Stream(device, stream.ptr or _streams.LEGACY, stream)
+
     def default_device(self, device_type: int) -> Device | None:
         return (device_type, cupy.cuda.Device().id) if device_type == _DEVICE_TYPE else None
 

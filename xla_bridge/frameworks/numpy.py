@@ -127,7 +127,7 @@ class _Numpy(Adapter):
     def intakes(self) -> list[_core.Intake]:
         return [_core.Intake.of_tensors(as_array)]
 
-    def adopt(self, tensor: _core.Tensor, tenure: Tenure) -> Array:
+    def adopt(self, tensor: _core.Tensor, tenure: Tenure, source: Source | None = None) -> Array:
         # A view of a hidden array, whose reference count then shows any further view.
         return as_array(tensor) if tenure == "loan" else as_array(tensor).view()
 

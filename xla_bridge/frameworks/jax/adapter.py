@@ -7,7 +7,6 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 import jax
-import numpy as np
 
 from xla_bridge import _core
 from xla_bridge._adapter import (
@@ -23,8 +22,9 @@ from xla_bridge._adapter import (
     host_copy,
 )
 from xla_bridge._errors import InvalidTensorError
+from xla_bridge._streams import Stream
 from xla_bridge.frameworks import numpy as numpy_framework
-from xla_bridge.frameworks.jax import blanks, devices, moves, private, repair, shardings
+from xla_bridge.frameworks.jax import blanks, devices, guards, moves, private, repair, shardings
 from xla_bridge.frameworks.jax.source import JaxSource, describe
 
 # jax.numpy names these in releases whose backends do not hold them.
@@ -37,32 +37,23 @@ class Jax(Adapter):
     access = "immutable"
     keeps_cpu_ids = True
     kind: str | None = None  # See devices.py.
+    guards_lenders = True  # See guards.py.
 
     @functools.cached_property
     def capabilities(self) -> _core.Capabilities:  # type: ignore[override]
         return _core.Capabilities(
             self.name,
             alignment=64,
-            layouts="dense" if self._honors_strides() else "row-major",
+            layouts="dense" if devices.honors_strides() else "row-major",
             dtypes=_DTYPES,
             copied_dtypes=SUB_BYTE_DTYPES,
             honors_read_only=True,
         )
 
-    def _honors_strides(self) -> bool:
-        """Some releases take a transposed tensor and read it as row-major."""
-        if (cpu := self.default_device(CPU)) is None:
-            return False
-        matrix = numpy_framework.as_array(_core.allocate("uint8", [2, 3]))
-        matrix[...] = [[0, 1, 2], [3, 4, 5]]
-        array = devices.intake(cpu, None).adopt(numpy_framework.as_tensor(matrix.T))
-        is_transposed = array.format.layout.major_to_minor == (1, 0)
-        return is_transposed and np.array_equal(jax.device_get(array), matrix.T)
-
     def fast_paths(self) -> dict[str, bool]:
         return {
             "jaxlib's own import and export": private.jaxlib() is not None,
-            "transposed tensors are shared": self._honors_strides(),
+            "transposed tensors are shared": devices.honors_strides(),
         }
 
     def owns(self, cls: type) -> bool:
@@ -110,17 +101,21 @@ class Jax(Adapter):
         return next((memory for memory in self.devices() if memory[0] == device_type), None)
 
     def place(self, source: Device, wanted: Device | None) -> Device:
-        device = super().place(source, wanted)
-        # Pinned memory that JAX cannot adopt as such is still host memory.
-        if wanted is None and _core.host_can_read(source) and not self.imports(device):
-            return HOST if HOST in self.devices() else device
-        return device
+        # Pinned memory is host memory like any other, unless it is asked for.
+        platform = _core.platform_of(source[0])
+        is_pinned = platform is not None and source[0] == platform.pinned_type
+        if wanted is None and is_pinned:
+            source = HOST
+        return super().place(source, wanted)
 
     def stream(self, device: Device) -> int | None:
         platform = _core.platform_of(device[0])
         if platform is not None and device[0] == platform.managed_type:
             device = platform.device_type, device[1]
         return devices.stream(device)
+
+    def work_stream(self, device: Device) -> Stream | None:
+        return devices.compute_stream(device)
 
     def fence(self, device: Device) -> None:
         devices.fence(device)
@@ -131,7 +126,7 @@ class Jax(Adapter):
     def arrange(self, source: Source, device: Any, request: _core.Request) -> Arrangement | None:
         if device is None:
             moved = moves.find(source.info) if request.donate else None
-            device = source.sharding() if moved is None else moved.sharding
+            device = source.sharding() if moved is None else moved.array.sharding
         if not isinstance(device, jax.sharding.Sharding):
             return None
         return shardings.arrange(source, device, self)
@@ -144,7 +139,12 @@ class Jax(Adapter):
 
     def scan(self, source: Source, facts: int) -> int:
         info = source.info
-        if source.facts or _core.host_can_read(info.device) or not self._can_read(info.device):
+        if source.facts or _core.host_can_read(info.device):
+            return super().scan(source, facts)
+        # JAX would compile its check for each new shape, and batches of tokens keep changing shape.
+        if (overflows := source.overflows()) is not None:
+            return facts & _core.OVERFLOW if overflows else 0
+        if not self._can_read(info.device):
             return super().scan(source, facts)
         narrowed = numpy_framework.dtype_name(jax.dtypes.canonicalize_dtype(info.dtype))
         return facts & _core.OVERFLOW if repair.overflows(source, narrowed) else 0
@@ -162,13 +162,28 @@ class Jax(Adapter):
         is_own = isinstance(device, jax.sharding.Sharding | jax.Device)
         return shardings.spread(device, shape) if is_own else None
 
-    def adopt(self, tensor: _core.Tensor, tenure: Tenure) -> Any:
+    def take_back(self, source: Source, info: _core.TensorInfo) -> Any:
+        if (moved := moves.find(info)) is None:
+            return None
+        sharding = moved.array.sharding
+        if devices.locate(*sharding.device_set, sharding.memory_kind) != (info.device, self.kind):
+            return None
+        if not _core.host_can_read(info.device):
+            compute = self.work_stream(info.device)
+            source.make_ready(compute and compute.handle)
+            if compute is not None:
+                # A download waits only for the array's own ready event, which is long past.
+                (moved.array,) = moves.take_ownership([moved.array])
+        moves.forget(info)
+        return moved.array
+
+    def adopt(self, tensor: _core.Tensor, tenure: Tenure, source: Source | None = None) -> Any:
         info = tensor.info
-        if tenure == "move" and (array := moves.find(info)) is not None:
-            (device,) = array.devices()
-            if devices.locate(device, array.sharding.memory_kind) == (info.device, self.kind):
-                return moves.take_back(info)
-        return devices.intake(info.device, self.kind).adopt(tensor)
+        view = functools.partial(devices.view, kind=self.kind, source=source)
+        can_overwrite = tenure == "loan" and info.device[0] != CPU and info.nbytes
+        if can_overwrite and self.guards_lenders and source is not None:
+            return guards.adopt(tensor, source, view)
+        return view(tensor)
 
     def snapshot(self, host: _core.Tensor, dtype: str, device: Device) -> Any:
         info = host.info
@@ -182,6 +197,4 @@ class Jax(Adapter):
     def duplicate(self, value: Any, device: Device) -> Any:
         sharding = devices.sharding_on(device, self.kind)
         with private.eagerly():
-            is_there = value.sharding == sharding
-            copy = jax.numpy.copy(value) if is_there else jax.device_put(value, sharding)
-            return copy.block_until_ready()
+            return jax.device_put(value, sharding, may_alias=False)

@@ -9,10 +9,12 @@ from typing import Any, TypeVar
 import jax
 import jax.extend.backend
 import numpy as np
+from jax.experimental.buffer_callback import buffer_callback
 
 from xla_bridge import _core
-from xla_bridge._adapter import CPU, HOST, Device, device_caches
+from xla_bridge._adapter import CPU, HOST, Device, Source, device_caches
 from xla_bridge._errors import DeviceError
+from xla_bridge._streams import Stream
 from xla_bridge.frameworks.jax import private
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -51,7 +53,7 @@ def _hardware() -> dict[jax.Device, tuple[_core.Platform, int]]:
             platform,
             position if device.local_hardware_id is None else device.local_hardware_id,
         )
-        for name in jax.extend.backend.backends()
+        for name in private.backends()
         if (platform := _core.platform_named(name)) is not None
         for position, device in enumerate(jax.local_devices(backend=name))
     }
@@ -110,7 +112,11 @@ def sharding_on(memory: Device, kind: str | None) -> jax.sharding.Sharding:
 
 @_per_backend
 def stream(memory: Device) -> int | None:
-    """Returns the stream that JAX waits on before it uses foreign memory."""
+    """Returns the stream that JAX waits on before it uses foreign memory.
+
+    XLA gives out four in turn, and an import waits only for the one that it is given. So one is
+    kept, for the producer and the import alike.
+    """
     if memory not in by_hardware() or _core.host_can_read(memory):
         return None
     try:
@@ -121,10 +127,34 @@ def stream(memory: Device) -> int | None:
 
 
 @_per_backend
-def intake(memory: Device, kind: str | None) -> _core.Intake:
+def compute_stream(device: Device) -> Stream | None:
+    """Returns the stream on which XLA computes, and in whose order it reuses memory."""
+    if device not in by_hardware() or not _core.can_order(device):
+        return None
+    # Only a callback is told the stream.
+    found: list[int] = []
+    ask = buffer_callback(
+        lambda context, _: found.append(context.stream), jax.ShapeDtypeStruct((1,), np.uint8)
+    )
+    with private.eagerly():
+        result = jax.jit(ask, out_shardings=sharding_on(device, None))()
+    if not found:
+        result.block_until_ready()
+    return Stream(device, found[0], by_hardware()[device])
+
+
+def intake(memory: Device, kind: str | None, source: Source | None = None) -> _core.Intake:
     # jaxlib picks a device's pinned memory for any pinned type of DLPack's.
     pinned_type = memory[0] if _is_pinned(memory) else _CUDA_HOST if kind == _PINNED else None
-    return private.intake(memory, by_hardware()[memory], stream(memory), pinned_type)
+    return private.intake(memory, by_hardware()[memory], stream(memory), pinned_type, source)
+
+
+def view(tensor: _core.Tensor, kind: str | None = None, source: Source | None = None) -> Any:
+    """Returns an array over `tensor`, which is ready on `stream`, or which `source` makes ready."""
+    memory = tensor.info.device
+    array = intake(memory, kind, source).adopt(tensor)
+    # jaxlib gives an import of pinned memory the type of a device array, which jit then rejects.
+    return private.retyped_as(array, _sample(memory, kind)) if _is_pinned(memory) else array
 
 
 @_per_backend
@@ -134,11 +164,12 @@ def _sample(memory: Device, kind: str | None = None) -> Any:
 
 
 # Which memory JAX's DLPack covers differs by release and plugin, so these two try it.
+# CPU and CUDA memory need no trial, which would wait for the device.
 
 
 @_per_backend
 def lends(memory: Device) -> bool:
-    if memory[0] == CPU:
+    if memory[0] == CPU or _core.can_order(memory):
         return True
     try:
         private.to_capsule(private.handle(_sample(memory)), None)
@@ -149,7 +180,7 @@ def lends(memory: Device) -> bool:
 
 @_per_backend
 def imports(memory: Device, kind: str | None) -> bool:
-    if memory[0] == CPU and kind is None:
+    if (memory[0] == CPU or _core.can_order(memory)) and kind is None:
         return True
     # With no stream, as on a TPU, nothing could order a producer's work before JAX's.
     if not (lends(memory) if _core.host_can_read(memory) else stream(memory) and kind is None):
@@ -157,10 +188,25 @@ def imports(memory: Device, kind: str | None) -> bool:
     sample = _sample(memory, kind).block_until_ready()
     info = _core.TensorInfo(sample.unsafe_buffer_pointer(), memory, "float32", sample.shape)
     try:
-        view = intake(memory, kind).adopt(_core.Tensor(info, sample))
+        array = view(_core.Tensor(info, sample), kind)
     except (RuntimeError, TypeError):
         return False
-    return bool(view.sharding == sample.sharding)
+    has_its_type = not _is_pinned(memory) or jax.typeof(array) == jax.typeof(sample)
+    return bool(array.sharding == sample.sharding) and has_its_type
+
+
+def honors_strides() -> bool:
+    """Jax 0.7.1 ignores DLPack strides, and would read a transposed tensor as row-major."""
+    on_cpu_first = sorted(by_hardware(), key=lambda memory: memory[0] != CPU)
+    if not on_cpu_first or not imports(memory := on_cpu_first[0], None):
+        return False
+    matrix = np.arange(6, dtype=np.uint8).reshape(2, 3)
+    own = private.copy_in(matrix, sharding_on(memory, None)).block_until_ready()
+    info = _core.TensorInfo(own.unsafe_buffer_pointer(), memory, "uint8", (3, 2), (1, 3))
+    array = view(_core.Tensor(info, own))
+    is_transposed = array.format.layout.major_to_minor == (1, 0)
+    with private.eagerly():
+        return is_transposed and np.array_equal(jax.device_get(array), matrix.T)
 
 
 _negate = jax.jit(jax.lax.neg)

@@ -15,8 +15,17 @@ from xla_bridge import _core
 from xla_bridge._adapter import CPU, HOST, device_caches
 from xla_bridge.frameworks.jax import private
 
-# The arrays whose memory has moved out, for as long as the tensor that has it lives.
-_away: weakref.WeakValueDictionary[Hashable, Any] = weakref.WeakValueDictionary()
+
+class Moved:
+    """Owns memory that has moved out. `array` has its buffer, and `export` may hold that too."""
+
+    def __init__(self, array: Any, export: _core.Tensor | None) -> None:
+        self.array = array
+        self.export = export
+
+
+# For as long as the tensor that has the memory lives.
+_away: weakref.WeakValueDictionary[Hashable, Moved] = weakref.WeakValueDictionary()
 
 _locks: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()  # By address.
 _finding_locks = threading.RLock()
@@ -53,8 +62,26 @@ def take_ownership(arrays: Sequence[Any]) -> Sequence[Any]:
     """Returns arrays that nothing else reaches, in the same memory where JAX can give it up.
 
     Donation is the only way to do this: it invalidates aliases and waits for pending readers, and
-    it copies a buffer that is exported or foreign. `arrays` are of one `device_group`.
+    on a CPU it copies a buffer that is exported or foreign. `arrays` are of one `device_group`.
     """
+    try:
+        return _donate(arrays)
+    except (ValueError, jax.errors.JaxRuntimeError):
+        # XLA's GPU client refuses the whole call if any buffer is exported, and donates none.
+        if any(array.is_deleted() or array.sharding.device_set <= _cpus() for array in arrays):
+            raise
+    if len(arrays) == 1:
+        with private.eagerly():
+            return [jax.device_put(arrays[0], may_alias=False)]
+    half = len(arrays) // 2
+    return [*take_ownership(arrays[:half]), *take_ownership(arrays[half:])]
+
+
+def _cpus() -> set[Any]:
+    return set(private.cpu_devices())
+
+
+def _donate(arrays: Sequence[Any]) -> Sequence[Any]:
     first = arrays[0]
     # Naming the shardings commits the results, so uncommitted ones go by the default device.
     shardings = tuple(array.sharding for array in arrays) if first.committed else None
@@ -70,17 +97,19 @@ def _key(info: _core.TensorInfo) -> Hashable:
 
 
 def send_away(tensor: _core.Tensor, array: Any) -> _core.Tensor:
-    """Returns `tensor`, an export of an owned array, such that `find` knows the array."""
-    if tensor.info.nbytes:
-        _away[_key(tensor.info)] = array
-    return _core.Tensor(tensor.info, (tensor, array))
+    """Returns the memory of `tensor`, an export of an owned array, such that `find` knows it."""
+    info = tensor.info
+    # On a GPU, an export would keep the array from being donated when it comes back.
+    moved = Moved(array, tensor if info.device[0] == CPU else None)
+    if info.nbytes:
+        _away[_key(info)] = moved
+    return _core.Tensor(info, moved)
 
 
-def find(info: _core.TensorInfo) -> Any:
-    """Returns the array that moved out as exactly this tensor, or None."""
+def find(info: _core.TensorInfo) -> Moved | None:
+    """Returns what moved out as exactly this tensor."""
     return _away.get(_key(info))
 
 
-def take_back(info: _core.TensorInfo) -> Any:
-    """As `find`, and the array is no longer away."""
-    return _away.pop(_key(info), None)
+def forget(info: _core.TensorInfo) -> None:
+    _away.pop(_key(info), None)

@@ -5,22 +5,25 @@ from __future__ import annotations
 import contextlib
 import functools
 import importlib
-from collections.abc import Callable, Iterator
+import os
+import sys
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import jax
 import jax.dlpack
 import jax.experimental
+import jax.extend.backend
 import numpy as np
 
 from xla_bridge import _core
-from xla_bridge._adapter import PRIVATE_APIS, Device
+from xla_bridge._adapter import PRIVATE_APIS, Device, Source
 from xla_bridge.frameworks import numpy as numpy_framework
 
 # Where an array on one CPU device keeps a handle, which so lives exactly as long as the array.
 _HANDLE = "_xla_bridge_handle"
 
-_stock_from_dlpack = jax.dlpack.from_dlpack
+stock_from_dlpack = jax.dlpack.from_dlpack
 
 
 @contextlib.contextmanager
@@ -51,26 +54,65 @@ def _no_mesh() -> Any:
         return home.use_abstract_mesh(jax.sharding.AbstractMesh((), ()))
 
 
+def backends() -> Mapping[str, Any]:
+    """Starts JAX's backends, and returns them by name. All of our code starts JAX through this."""
+    runtime = sys.modules.get("torch_xla.runtime")
+    if runtime is not None and os.environ.get("PJRT_DEVICE") != "CPU" and not _has_started():
+        # torch_xla 2.9 hangs on a TPU that JAX has opened first. This call opens it for torch_xla.
+        runtime.addressable_runtime_device_count()
+    return jax.extend.backend.backends()
+
+
+def _has_started() -> bool:
+    bridge = sys.modules.get("jax._src.xla_bridge") if PRIVATE_APIS else None
+    return bool(getattr(bridge, "backends_are_initialized", bool)())
+
+
+def cpu_devices() -> list[Any]:
+    """Returns none under `JAX_PLATFORMS=cuda` and the like."""
+    return jax.local_devices(backend="cpu") if "cpu" in backends() else []
+
+
 @functools.cache
 def jaxlib() -> Any:
     """Returns jaxlib's extension module if it passes a trial of all that is asked of it."""
     if not PRIVATE_APIS:
         return None
+    device = (cpu_devices() or jax.local_devices())[0]
     try:
         from jaxlib import _jax
 
-        device = jax.local_devices(backend="cpu")[0]
-        tensor = _core.allocate("uint8", [1])
-        array = _jax.dlpack_managed_tensor_to_buffer(tensor.capsule(versioned=False), device, None)
-        setattr(array, _HANDLE, array.clone())
-        capsule = _jax.buffer_to_dlpack_managed_tensor(getattr(array, _HANDLE), None)
-        copy = _put(_jax, numpy_framework.as_array(tensor), array.sharding)
-        array._replace_with(type(copy)(copy.aval, copy.sharding, [copy], True, True))
+        host = numpy_framework.as_array(_core.allocate("uint8", [1]))
+        copy = _put(_jax, host, jax.sharding.SingleDeviceSharding(device))
+        setattr(copy, _HANDLE, copy.clone())
+        capsule = _jax.buffer_to_dlpack_managed_tensor(getattr(copy, _HANDLE), None)
+        view = _jax.dlpack_managed_tensor_to_buffer(capsule, device, None)
+        shares = view.unsafe_buffer_pointer() == copy.unsafe_buffer_pointer() != host.ctypes.data
+        view._replace_with(type(copy)(copy.aval, copy.sharding, [copy], True, True))
         _jax.collect_garbage()
     except (AttributeError, ImportError, RuntimeError, TypeError):
         return None
-    shares = _core.describe_capsule(capsule).address == tensor.info.address
-    return _jax if shares and array.unsafe_buffer_pointer() != tensor.info.address else None
+    return _jax if shares else None
+
+
+def alias(array: Any) -> Any:
+    """Returns another array of the same buffer, which can be deleted apart from `array`."""
+    if jaxlib() is not None:
+        return array.clone()
+    return jax.make_array_from_single_device_arrays(array.shape, array.sharding, [array])
+
+
+def exported_objects(array: Any) -> tuple[Any, ...]:
+    """Returns the arrays that `to_capsule(array)` holds."""
+    return (array,) if jaxlib() is not None else (array, array.addressable_data(0))
+
+
+def retyped_as(array: Any, model: Any) -> Any:
+    """Returns an alias of `array` whose type has the memory space of `model`'s, if it can."""
+    if jaxlib() is None:
+        return array
+    aval = model.aval.update(shape=array.shape, dtype=array.dtype, sharding=array.aval.sharding)
+    return type(array)(aval, array.sharding, [array], True, True)
 
 
 def handle(array: Any) -> Any:
@@ -97,7 +139,7 @@ def peeker() -> Any:
     if jaxlib() is None:
         return None
     export = jaxlib().buffer_to_dlpack_managed_tensor
-    cpus = frozenset(jax.local_devices(backend="cpu"))
+    cpus = frozenset(cpu_devices())
 
     def peek(array: Any) -> Any:
         alias = getattr(array, _HANDLE, None)
@@ -115,28 +157,36 @@ def peeker() -> Any:
 class _Producer:
     """A capsule in the form that `jax.dlpack.from_dlpack` takes."""
 
-    def __init__(self, capsule: Any, device: Device) -> None:
+    def __init__(self, capsule: Any, device: Device, source: Source | None) -> None:
         self._capsule = capsule
         self._device = device
+        self._source = source
 
-    def __dlpack__(self, **_: Any) -> Any:
+    def __dlpack__(self, stream: int | None = None) -> Any:
+        # Stock takes the next of XLA's four ready streams, and waits for that one alone.
+        if self._source is not None and not _core.host_can_read(self._device):
+            self._source.make_ready(stream)
         return self._capsule
 
     def __dlpack_device__(self) -> Device:
         return self._device
 
 
-def _import_publicly(capsule: Any, memory: Device) -> Any:
+def _import_publicly(capsule: Any, memory: Device, source: Source | None) -> Any:
     with eagerly():
-        return _stock_from_dlpack(_Producer(capsule, memory))
+        return stock_from_dlpack(_Producer(capsule, memory, source))
 
 
 def intake(
-    memory: Device, device: jax.Device, stream: int | None, pinned_type: int | None
+    memory: Device,
+    device: jax.Device,
+    stream: int | None,
+    pinned_type: int | None,
+    source: Source | None,
 ) -> _core.Intake:
-    """Returns how JAX adopts tensors in `memory`, which `device` addresses."""
+    """Returns how JAX adopts `source`'s tensors in `memory`, which are ready on `stream`."""
     if jaxlib() is None:
-        return _core.Intake.of_capsules(_import_publicly, memory)
+        return _core.Intake.of_capsules(_import_publicly, memory, source)
     # Releases that have no way to import pinned memory reject the last two.
     arguments = (device, stream, False, pinned_type) if pinned_type else (device, stream)
     return _core.Intake.of_capsules(jaxlib().dlpack_managed_tensor_to_buffer, *arguments)

@@ -9,10 +9,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from xla_bridge import _core
-from xla_bridge._adapter import Source, relabel
+from xla_bridge import _core, _fences, frameworks
+from xla_bridge._adapter import FLOAT32_OVERFLOW, Source, relabel
 from xla_bridge._errors import DeviceError
+from xla_bridge._streams import Stream
 from xla_bridge.frameworks import numpy as numpy_framework
+from xla_bridge.frameworks._producers import TensorSource
 from xla_bridge.frameworks.jax import devices, private
 
 # A view may start this far before the tensor: pages are aligned to more, so the bytes are mapped.
@@ -44,7 +46,7 @@ def _changes(
         return jnp.any((wide < limits.min) | (wide > limits.max))
     # Compared as it is, since XLA may elide a cast whose result is only inspected.
     size = jnp.abs(jnp.stack([wide.real, wide.imag]))
-    return jnp.any((size >= 2.0**128 - 2.0**103) & (size < jnp.inf))
+    return jnp.any((size >= FLOAT32_OVERFLOW) & (size < jnp.inf))
 
 
 def _memory(info: _core.TensorInfo) -> tuple[int, int]:
@@ -58,47 +60,66 @@ def _memory(info: _core.TensorInfo) -> tuple[int, int]:
     return memory
 
 
-def _run(kernel: Any, tensor: _core.Tensor, read_as: str, dtype: str) -> Any:
-    """Runs `kernel` on an aligned, flat view of all the bytes that `tensor` spans."""
-    info = tensor.info
+class _Result(TensorSource):
+    """An array that JAX is computing, described as `info`, whose dtype may be another's."""
+
+    def __init__(self, array: Any, info: _core.TensorInfo) -> None:
+        super().__init__(frameworks.named("jax"), array, _core.Tensor(info, array))
+
+    def make_ready(self, stream: int | None) -> None:
+        self.adapter.describe(self.value, self.adapter.stream).make_ready(stream)
+
+    def reclaim(self, exported: _core.Tensor) -> tuple[Stream | None, Any]:
+        compute = devices.compute_stream(self.info.device)
+        return super().reclaim(exported) if compute is None else (compute, None)
+
+
+def _run(kernel: Any, source: Source, read_as: str, dtype: str) -> Any:
+    """Queues `kernel` on an aligned, flat view of all the bytes that `source` spans."""
+    info = source.info
     memory = _memory(info)
     begin, end = info.extent
     if begin % info.itemsize:
-        span = _core.TensorInfo(begin, memory, "uint8", [end - begin])
-        moved = _run(_copy, tensor.view(span), "uint8", "uint8")
+        moved = _run_on(_copy, source, _core.TensorInfo(begin, memory, "uint8", [end - begin]))
         first = moved.unsafe_buffer_pointer() + info.address - begin
         aligned = _core.TensorInfo(first, memory, info.dtype, info.shape, info.strides)
-        return _run(kernel, _core.Tensor(aligned, moved), read_as, dtype)
+        return _run(kernel, _Result(moved, aligned), read_as, dtype)
+    return _run_on(kernel, source, info.replace(device=memory, dtype=read_as), dtype)
+
+
+def _run_on(kernel: Any, source: Source, info: _core.TensorInfo, dtype: str = "uint8") -> Any:
+    """Queues `kernel` on the elements `info` of the memory of `source`."""
+    exported = source.export(devices.stream(info.device))
+    begin, end = info.extent
     base = begin - begin % _ALIGNMENT
-    span = _core.TensorInfo(base, memory, read_as, [(end - base) // info.itemsize])
+    span = _core.TensorInfo(base, info.device, info.dtype, [(end - base) // info.itemsize])
     with private.eagerly(), private.enable_x64():
-        flat = devices.intake(memory, None).adopt(tensor.view(span))
+        flat = devices.view(_core.Tensor(span, None), source=source)
         first = (info.address - base) // info.itemsize
-        # `flat` must outlive the work: nothing else fences this loan.
-        return kernel(flat, first, info.shape, info.strides, dtype).block_until_ready()
-
-
-def _ready(source: Source) -> _core.Tensor:
-    return source.export(devices.stream(_memory(source.info)))
+        result = kernel(flat, first, info.shape, info.strides, dtype)
+    jax_adapter = frameworks.named("jax")
+    _fences.order_after_copy(source, exported, jax_adapter.describe(result, jax_adapter.stream))
+    return result
 
 
 def _compact(source: Source, dtype: str) -> Any:
     info = source.info
     if dtype != info.dtype or info.itemsize > 8:
-        return _run(_copy, _ready(source), info.dtype, dtype)
+        return _run(_copy, source, info.dtype, dtype)
     # As integers, so that no bit of any dtype is touched.
     raw = f"uint{8 * info.itemsize}"
-    return _run(_copy, _ready(source), raw, raw)
+    return _run(_copy, source, raw, raw)
 
 
-def compact(source: Source, dtype: str) -> _core.Tensor:
-    """Returns a finished row-major copy of `source` as `dtype`, on the same device."""
+def compact(source: Source, dtype: str) -> Source:
+    """Queues a row-major copy of `source` as `dtype`, on the same device."""
     info = source.info
     if info.nbytes == 0:
-        return _core.Tensor(_core.TensorInfo(0, info.device, dtype, info.shape), None)
+        empty = _core.Tensor(_core.TensorInfo(0, info.device, dtype, info.shape), None)
+        return TensorSource(source.adapter, None, empty)
     array = _compact(source, dtype)
     copy = _core.TensorInfo(array.unsafe_buffer_pointer(), _memory(info), dtype, info.shape)
-    return _core.Tensor(copy, array)
+    return _Result(array, copy)
 
 
 def download(source: Source) -> _core.Tensor:
@@ -113,4 +134,4 @@ def download(source: Source) -> _core.Tensor:
 def overflows(source: Source, dtype: str) -> bool:
     """Whether narrowing `source` to `dtype` would change a value."""
     info = source.info
-    return info.nbytes > 0 and bool(_run(_changes, _ready(source), info.dtype, dtype))
+    return info.nbytes > 0 and bool(_run(_changes, source, info.dtype, dtype))

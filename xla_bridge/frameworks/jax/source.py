@@ -7,13 +7,13 @@ from typing import Any
 
 import jax
 
-from xla_bridge import _core
-from xla_bridge._adapter import HOST, SUB_BYTE_DTYPES, Adapter, Part, Source, relabel
+from xla_bridge import _core, _streams
+from xla_bridge._adapter import CPU, HOST, SUB_BYTE_DTYPES, Adapter, Part, Source, relabel
 from xla_bridge._boxes import box_of, index_of
 from xla_bridge._errors import InvalidTensorError, ShardingError
+from xla_bridge._streams import Stream
 from xla_bridge.frameworks import numpy as numpy_framework
-from xla_bridge.frameworks._producers import TensorSource
-from xla_bridge.frameworks.jax import devices, moves, private, repair, shardings
+from xla_bridge.frameworks.jax import devices, imported, moves, private, repair, shardings
 
 _DELETED = "it has been deleted or donated"
 
@@ -81,14 +81,13 @@ class JaxSource(Source):
         return self._array
 
     def is_aliased(self, ledger: _core.LedgerSnapshot) -> bool:
-        # Memory that was moved or copied in is no more JAX's to give away than a loan is.
-        return bool(self.ledger_entries(ledger))
+        return any(part.source.is_aliased(ledger) for part in self.parts())
 
     def unclaim(self) -> bool:
         if not self.is_claimed or not self.value.is_deleted():
             return True
         for source in (self, *(part.source for part in self.parts())):
-            moves.take_back(source.info)
+            moves.forget(source.info)
         return private.restore(self.value, self._array)
 
     def retire(self) -> None:
@@ -114,11 +113,43 @@ class _BufferSource(JaxSource):
         before, self.info = self.info, self._describe()
         self.was_copied = before.address != self.info.address
 
-    def export(self, stream: int | None) -> _core.Tensor:
+    def _export(self, stream: int | None) -> _core.Tensor:
+        if stream == _streams.UNORDERED:
+            # jaxlib has no such request, but XLA's own stream is ordered after the array anyway.
+            compute = devices.compute_stream(self.info.device)
+            stream = compute and compute.handle
         with moves.exclusively([self.info.address]):
-            capsule = private.to_capsule(self._handle, None if stream == -1 else stream)
-        tensor = relabel(_core.take_capsule(capsule), device=self.info.device, access="immutable")
+            capsule = private.to_capsule(self._handle, stream)
+        return relabel(_core.take_capsule(capsule), device=self.info.device, access="immutable")
+
+    def export(self, stream: int | None) -> _core.Tensor:
+        tensor = self._export(stream)
         return moves.send_away(tensor, self._array) if self.is_claimed else tensor
+
+    def make_ready(self, stream: int | None) -> None:
+        if stream is None:
+            self._handle.block_until_ready()
+        elif stream != _streams.UNORDERED:
+            self._export(stream)
+
+    def reclaim(self, exported: _core.Tensor) -> tuple[Stream | None, Any]:
+        compute = devices.compute_stream(_streams.device_of(self.info.device))
+        if compute is None:
+            return super().reclaim(exported)
+        # XLA reuses pinned memory as soon as it is freed. An alias holds it, and unlike the export
+        # does not stand in the way of a donation.
+        return compute, private.alias(self._handle) if _core.host_can_read(
+            self.info.device
+        ) else None
+
+    def is_aliased(self, ledger: _core.LedgerSnapshot) -> bool:
+        entries = self.ledger_entries(ledger)
+        if self.info.device[0] == CPU:
+            # Memory that was moved or copied in is no more JAX's to give away than a loan is.
+            return bool(entries)
+        if entries:
+            return any(entry.tenure == "loan" or entry.borrower != "jax" for entry in entries)
+        return imported.is_foreign(self._array, self.info)
 
     def _is_staged(self) -> bool:
         return bool(self.facts) or not _core.host_can_read(self.info.device)
@@ -134,7 +165,7 @@ class _BufferSource(JaxSource):
         return self.export(None)
 
     def compact(self, dtype: str) -> Source:
-        return TensorSource(self.adapter, None, repair.compact(self, dtype))
+        return repair.compact(self, dtype)
 
 
 class _ShardedSource(JaxSource):

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 
 from xla_bridge import _core, frameworks
 from xla_bridge._adapter import (
+    CPU,
+    HOST,
     Adapter,
     Device,
     Source,
@@ -17,6 +19,7 @@ from xla_bridge._adapter import (
     Tenure,
     relabel,
 )
+from xla_bridge._streams import Stream
 from xla_bridge.frameworks.torch import devices, private, source, storage
 from xla_bridge.frameworks.torch.source import DTYPES
 
@@ -42,9 +45,7 @@ class Torch(Adapter):
         return issubclass(cls, torch.Tensor)
 
     def peeker(self, cls: type) -> Callable[[Any], Any] | None:
-        if source.is_wrapper(cls):
-            return None
-        return source.peek_unless_pinned if devices.MAY_PIN else source.peek
+        return None if source.is_wrapper(cls) else source.peek
 
     def describe(self, value: Any, stream_for: StreamFor) -> Source:
         if value.is_xla:
@@ -55,6 +56,18 @@ class Torch(Adapter):
             return dtensor.DTensorSource(self, value)
         return source.TorchSource(self, value)
 
+    def claim(self, sources: Sequence[Source]) -> None:
+        for whole in sources:
+            for each in [part.source for part in whole.parts()] or [whole]:
+                if isinstance(each, source.TorchSource):
+                    each.wait_for_dropped_loans()
+
+    def has_allocated(self, info: _core.TensorInfo) -> bool:
+        if not torch.cuda.is_initialized() or torch.cuda.get_allocator_backend() != "native":
+            return False
+        segments = torch.cuda.memory_snapshot()
+        return any(0 <= info.address - s["address"] < s["total_size"] for s in segments)
+
     def devices(self) -> Mapping[Device, Any]:
         return devices.by_hardware()
 
@@ -62,8 +75,17 @@ class Torch(Adapter):
         return devices.current(device_type)
 
     def stream(self, device: Device) -> int | None:
+        if _core.host_can_read(device):
+            return None
         home = self.place(device, None)
         return devices.stream(home) if _core.can_address(home, device) else None
+
+    def work_stream(self, device: Device) -> Stream | None:
+        return devices.work_stream(device)
+
+    def readers(self, memory: Device, device: Device) -> list[Device]:
+        # torch holds the source of a non-blocking upload only if it pinned that memory itself.
+        return devices.uploaders() if devices.is_pinned(memory) else super().readers(memory, device)
 
     def fence(self, device: Device) -> None:
         devices.synchronize(device)
@@ -74,7 +96,9 @@ class Torch(Adapter):
     def intakes(self) -> list[_core.Intake]:
         return [_INTAKE]
 
-    def adopt(self, tensor: _core.Tensor, tenure: Tenure) -> torch.Tensor:
+    def adopt(
+        self, tensor: _core.Tensor, tenure: Tenure, source: Source | None = None
+    ) -> torch.Tensor:
         dtype = tensor.info.dtype
         # Some releases have the float8 dtypes, but not in their DLPack.
         as_bytes = dtype.startswith("float8")
@@ -86,7 +110,12 @@ class Torch(Adapter):
         return result
 
     def snapshot(self, host: _core.Tensor, dtype: str, device: Device) -> torch.Tensor:
-        _core.check_allocatable(host.info.nbytes)
+        info = host.info
+        # A bool may need its bytes brought to 0 and 1, which the copy below does.
+        if device[0] != CPU and info.is_row_major and dtype == info.dtype != "bool" and info.nbytes:
+            view = self.adopt(relabel(host, device=HOST, access="writable"), "loan")
+            return view.to(self.devices()[device])
+        _core.check_allocatable(info.nbytes)
         try:
             result = torch.empty(host.info.shape, dtype=DTYPES[dtype], device="cpu")
         except RuntimeError as error:
@@ -96,8 +125,4 @@ class Torch(Adapter):
 
     def duplicate(self, value: Any, device: Device) -> torch.Tensor:
         copy = torch.empty(value.shape, dtype=value.dtype, device=self.devices()[device])
-        copy.copy_(value)
-        # The lender may overwrite its memory, on a stream of its own, once this returns.
-        devices.make_ready(devices.memory_of(value), None)
-        devices.make_ready(device, None)
-        return copy
+        return copy.copy_(value)

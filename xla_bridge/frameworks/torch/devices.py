@@ -6,7 +6,9 @@ import functools
 
 import torch
 
+from xla_bridge import _core, _streams
 from xla_bridge._adapter import HOST, Device
+from xla_bridge._streams import Stream
 
 _CUDA, _CUDA_HOST, _ROCM, _ROCM_HOST, _ONEAPI, _OTHER = 2, 3, 10, 11, 14, 12
 
@@ -14,8 +16,6 @@ _CUDA, _CUDA_HOST, _ROCM, _ROCM_HOST, _ONEAPI, _OTHER = 2, 3, 10, 11, 14, 12
 _GPU, _PINNED = (_ROCM, _ROCM_HOST) if torch.version.hip else (_CUDA, _CUDA_HOST)
 _TYPES = {"cuda": _GPU, "xpu": _ONEAPI}
 _MODULES = {_GPU: torch.cuda, _ONEAPI: torch.xpu}
-
-MAY_PIN = bool(torch.version.cuda or torch.version.hip)
 
 # Stream numbers up to this one are the array API's names for default streams, and no handles.
 _LAST_SPECIAL_STREAM = 2
@@ -41,10 +41,22 @@ def current_named(name: str) -> Device | None:
 
 
 def memory_of(tensor: torch.Tensor) -> Device:
-    if tensor.is_cpu:
-        # Pinned memory belongs to no one GPU. torch's own DLPack says 0 too.
-        return (_PINNED, 0) if MAY_PIN and tensor.is_pinned() else HOST
+    if tensor.is_cpu:  # A pinned tensor too, which belongs to no one GPU.
+        return HOST
     return _TYPES.get(tensor.device.type, _OTHER), tensor.device.index or 0
+
+
+def is_pinned(memory: Device) -> bool:
+    return memory[0] == _PINNED
+
+
+def uploaders() -> list[Device]:
+    """Returns the GPUs to which an upload from pinned memory may be queued."""
+    gpus = [device for device in by_hardware() if device[0] == _GPU]
+    if not gpus or _core.can_order(gpus[0]):
+        return gpus
+    # Only the driver knows which GPUs are in use, and a fence on any other would start it up.
+    return [(_GPU, torch.cuda.current_device())]
 
 
 def can_lend(memory: Device) -> bool:
@@ -56,7 +68,16 @@ def stream(device: Device) -> int | None:
     if device[0] != _GPU:
         return None
     handle: int = torch.cuda.current_stream(device[1]).cuda_stream
-    return 1 if handle == 0 and _GPU == _CUDA else handle
+    return _streams.LEGACY if handle == 0 and _GPU == _CUDA else handle
+
+
+def work_stream(device: Device) -> Stream | None:
+    return _streams.named(device, stream(device)) if device in by_hardware() else None
+
+
+@functools.cache
+def as_torch_stream(own: Stream) -> torch.cuda.Stream:
+    return torch.cuda.ExternalStream(own.handle, own.device[1])
 
 
 def make_ready(device: Device, consumer: int | None) -> None:
@@ -64,7 +85,13 @@ def make_ready(device: Device, consumer: int | None) -> None:
 
     `Tensor.__dlpack__` would do this, but it refuses a device that is not the current one.
     """
-    if device[0] not in _MODULES or consumer == -1:
+    if device[0] not in _MODULES or consumer == _streams.UNORDERED:
+        return
+    if (current := work_stream(device)) is not None:
+        if consumer is None:
+            _core.synchronize(current)
+        else:
+            _core.order(Stream(device, consumer), current)
         return
     if consumer is not None and consumer == stream(device):
         return

@@ -18,17 +18,35 @@ def _find(owner: Any, name: str) -> Any:
 
 _storage_use_count = _find(torch._C, "_storage_Use_Count")
 _use_count = _find(torch.Tensor, "_use_count")
+_has_base = _find(torch.Tensor, "_base") is not None
 _has_version = _find(torch.Tensor, "_version") is not None
 
 # Skips the Python wrapper's checks of a capsule.
 from_capsule: Callable[[Any], torch.Tensor] = _find(torch._C, "_from_dlpack") or from_dlpack
 
 
+# These two count references in C++, and return None if torch will not say.
+
+
+def storage_references(storage: torch.UntypedStorage) -> int | None:
+    return None if _storage_use_count is None else int(_storage_use_count(storage._cdata))
+
+
+def tensor_references(tensor: torch.Tensor) -> int | None:
+    return None if _use_count is None else int(_use_count(tensor))
+
+
 def references(tensor: torch.Tensor, storage: torch.UntypedStorage) -> tuple[int, ...] | None:
     """Counts what refers to a tensor and to its storage, or returns None if torch will not say."""
-    if _storage_use_count is None or _use_count is None:
+    of_tensor, of_storage = tensor_references(tensor), storage_references(storage)
+    if of_tensor is None or of_storage is None:
         return None
-    return _use_count(tensor), _storage_use_count(storage._cdata), sys.getrefcount(storage)
+    return of_tensor, of_storage, sys.getrefcount(storage)
+
+
+def base(tensor: torch.Tensor) -> torch.Tensor | None:
+    """Returns the tensor of which `tensor` is a view, if torch says."""
+    return tensor._base if _has_base else None
 
 
 def version(tensor: torch.Tensor) -> int | None:

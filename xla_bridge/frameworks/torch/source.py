@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch.utils.dlpack import to_dlpack  # type: ignore[attr-defined]
 
-from xla_bridge import _core
-from xla_bridge._adapter import SUB_BYTE_DTYPES, Adapter, Source
+from xla_bridge import _core, _streams
+from xla_bridge._adapter import FLOAT32_OVERFLOW, SUB_BYTE_DTYPES, Adapter, Device, Source, relabel
 from xla_bridge._errors import InvalidTensorError
-from xla_bridge.frameworks.torch import devices, private, storage
+from xla_bridge._streams import Stream
+from xla_bridge.frameworks.torch import devices, lenders, private, storage
 
 DTYPES: dict[str, torch.dtype] = {
     name: getattr(torch, name)
@@ -21,6 +24,7 @@ _NAMES = {dtype: name for name, dtype in DTYPES.items()}
 _REAL = frozenset(dtype for dtype in _NAMES if not dtype.is_complex)
 # A storage that cannot be resized has not shrunk under its tensors.
 _NO_END = 2**63 - 1
+_INTEGER_LIMITS = {torch.int64: (-(2**31), 2**31 - 1), torch.uint64: (0, 2**32 - 1)}
 _HAS_EXCHANGE_API = _core.has_exchange_api(torch.Tensor)
 
 
@@ -77,10 +81,6 @@ def peek(tensor: Any) -> Any:
     return described, held, _NO_END, None
 
 
-def peek_unless_pinned(tensor: torch.Tensor) -> Any:
-    return None if tensor.is_cpu and tensor.is_pinned() else peek(tensor)
-
-
 def is_wrapper(cls: type[torch.Tensor]) -> bool:
     return cls.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
 
@@ -115,15 +115,74 @@ class TorchSource(Source):
 
     def export(self, stream: int | None) -> _core.Tensor:
         self.make_ready(stream)
+        return self._exported
+
+    @functools.cached_property
+    def _exported(self) -> _core.Tensor:
+        # One owner for all pieces, so that `lenders` finds one reference from this hand-off.
         return _core.Tensor(self.info, self._hold.storage)
 
     def make_ready(self, stream: int | None) -> None:
         devices.make_ready(self.info.device, stream)
 
+    def reclaim(self, exported: _core.Tensor) -> tuple[Stream | None, Any]:
+        tensor = self._hold.tensor
+        if not (tensor.is_cuda and storage.frees_in_stream_order(self._hold.storage)):
+            return super().reclaim(exported)
+        # torch records an event on this stream whenever it frees the block, so it has to be one
+        # that is never destroyed, which the borrower's own may be.
+        releases = _streams.own(self.info.device, "releases")
+        if releases is None:
+            return super().reclaim(exported)
+        tensor.record_stream(devices.as_torch_stream(releases))
+        storage.mark_lent(self._hold.storage)
+        return releases, None
+
+    def wait_for_dropped_loans(self) -> None:
+        """Orders the current stream, and so any new owner, after the readers of earlier loans."""
+        device = self.info.device
+        if storage.was_lent(self._hold.storage):
+            current, releases = devices.work_stream(device), _streams.own(device, "releases")
+            if current is not None and releases is not None:
+                _core.order(current, releases)
+
+    def watch_lender(self, on_unreachable: Callable[[], None]) -> Callable[[], None]:
+        if not storage.is_torchs_alone(self._hold.storage):
+            return super().watch_lender(on_unreachable)
+        return lenders.Watch(self._hold.tensor, on_unreachable).stop
+
+    def seen_from(self, device: Device) -> Device:
+        return device if devices.is_pinned(device) and self.value.is_pinned() else self.info.device
+
+    def upload(self, host: _core.Tensor, device: Device) -> Source | None:
+        if device not in devices.by_hardware() or not self.value.is_pinned():
+            return None
+        if (uploads := _streams.own(device, "uploads")) is None:
+            return None
+        # On a stream of its own, the wait is for this copy alone. An upload into XLA's memory would
+        # also wait for every step that is queued, as any of them may still be using that memory.
+        view = self.adapter.adopt(relabel(host, access="writable"), "loan")
+        with torch.cuda.stream(devices.as_torch_stream(uploads)):
+            copy = view.to(devices.by_hardware()[device], non_blocking=True)
+        _core.synchronize(uploads)
+        return _Uploaded(self.adapter, copy)
+
     def read(self) -> _core.Tensor:
         if not self.facts and self.value.is_cpu:
             return self.export(None)
         return as_tensor(self.value.detach().cpu().resolve_conj().resolve_neg())
+
+    def overflows(self) -> bool | None:
+        tensor = self.value.detach()
+        if tensor.numel() == 0:
+            return False
+        if tensor.dtype in _INTEGER_LIMITS:
+            lowest, highest = _INTEGER_LIMITS[tensor.dtype]
+            # torch has no reductions of uint64. As int64, the upper half of its values is negative.
+            least, most = torch.aminmax(tensor.view(torch.int64))
+            return int(least) < lowest or int(most) > highest
+        parts = torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
+        return float(parts.nan_to_num(0, 0, 0).abs().max()) >= FLOAT32_OVERFLOW
 
     def compact(self, dtype: str) -> Source:
         tensor = self.value.detach()
@@ -147,3 +206,10 @@ class TorchSource(Source):
 
     def retire(self) -> None:
         empty_out(self.value)
+
+
+class _Uploaded(TorchSource):
+    """A copy that is finished, and so need not wait for the current stream."""
+
+    def make_ready(self, stream: int | None) -> None:
+        pass

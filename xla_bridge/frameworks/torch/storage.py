@@ -15,6 +15,8 @@ from xla_bridge.frameworks.torch import private
 # Set on a storage that cannot be resized and yet is known to be torch's alone. Any other such
 # storage views foreign memory, as one from `torch.from_numpy` does.
 _EXCLUSIVE = "_xla_bridge_exclusive"
+# Set on a GPU storage that the borrower of a dropped loan may still be reading.
+_LENT = "_xla_bridge_lent"
 
 _NUMPY_DTYPES = frozenset(
     {torch.float32, torch.float16, torch.float64, torch.int32, torch.int64, torch.uint8, torch.bool}
@@ -23,6 +25,11 @@ _NUMPY_DTYPES = frozenset(
 
 def mark_exclusive(storage: torch.UntypedStorage) -> None:
     setattr(storage, _EXCLUSIVE, True)
+
+
+def is_torchs_alone(storage: torch.UntypedStorage) -> bool:
+    """Whether no other framework is known to own or view the memory of `storage`."""
+    return storage.resizable() or hasattr(storage, _EXCLUSIVE)
 
 
 def pin(tensor: torch.Tensor) -> None:
@@ -48,7 +55,7 @@ class Hold:
 
     def is_sole_owner(self) -> bool:
         """Whether nothing else reaches the memory. When in doubt, something does."""
-        if not (self.storage.resizable() or hasattr(self.storage, _EXCLUSIVE)):
+        if not is_torchs_alone(self.storage):
             return False
         if self.tensor.is_cpu and self.storage.is_shared():
             return False
@@ -59,3 +66,16 @@ class Hold:
 @functools.cache
 def _references_of_a_sole_owner() -> tuple[int, ...] | None:
     return Hold(torch.empty(1, device="cpu"))._references()
+
+
+def frees_in_stream_order(storage: torch.UntypedStorage) -> bool:
+    """Whether `record_stream` delays the reuse of a GPU storage. It ignores foreign memory."""
+    return storage.resizable() and torch.cuda.get_allocator_backend() != "pluggable"
+
+
+def mark_lent(storage: torch.UntypedStorage) -> None:
+    setattr(storage, _LENT, True)
+
+
+def was_lent(storage: torch.UntypedStorage) -> bool:
+    return hasattr(storage, _LENT)

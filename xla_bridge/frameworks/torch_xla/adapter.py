@@ -81,7 +81,7 @@ class TorchXla(Adapter):
     def imports(self, device: Device) -> bool:
         return device[0] == CPU and not xr.is_spmd()
 
-    def adopt(self, tensor: _core.Tensor, tenure: Tenure) -> Any:
+    def adopt(self, tensor: _core.Tensor, tenure: Tenure, source: Source | None = None) -> Any:
         return _INTAKE.adopt(tensor)
 
     def snapshot(self, host: _core.Tensor, dtype: str, device: Device) -> Any:

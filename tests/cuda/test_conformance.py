@@ -1,0 +1,42 @@
+"""CUDA torch and JAX pass the suite that every framework does."""
+
+import jax
+import numpy as np
+import pytest
+
+import xla_bridge as xb
+from tests import tensors
+from tests.cuda import gpu
+from tests.frameworks import conformance, test_core
+
+pytestmark = pytest.mark.gpu
+
+
+class OnGpu:
+    device = (2, 0)
+
+    def convert(self, value, **options):
+        return xb.convert(value, self.name, **{"device": "cuda:0", **options})
+
+
+class JaxTest(OnGpu, conformance.Source, conformance.Target, test_core.Core):
+    name = "jax"
+    writable = False
+    honors_read_only = True
+
+    def make(self, array):
+        return jax.device_put(array, gpu.device()).block_until_ready()
+
+    def view(self, tensor, cut):
+        return self.make(cut(np.array(tensor)))  # JAX has no views.
+
+
+class TorchTest(OnGpu, conformance.Source, conformance.Target, test_core.Core):
+    name = "torch"
+
+    def make(self, array):
+        return tensors.make("torch", array).cuda()
+
+    def view(self, tensor, cut):
+        backwards = min(cut(np.empty(tensor.shape)).strides) < 0  # torch has no such strides.
+        return self.make(cut(self.read(tensor))) if backwards else cut(tensor)

@@ -1,0 +1,134 @@
+"""What a hand-off does not do: wait on the host, compile, start a thread, or change the device."""
+
+import threading
+
+import jax
+import numpy as np
+import pytest
+import torch
+
+import xla_bridge as xb
+from tests import processes
+from tests.cuda import gpu
+from tests.cuda.gpu import jax_stream, plus_one, value
+from tests.doubles.cuda import control
+
+pytestmark = pytest.mark.gpu
+
+
+def borrowed(tensor):
+    with xb.borrow(tensor) as array:
+        return plus_one(array)
+
+
+def from_any(stream):
+    return {
+        "loan to JAX": xb.to_jax,
+        "loan to torch": xb.to_torch,
+        "snapshot for JAX": lambda x: xb.to_jax(x, copy=True),
+        "snapshot for torch": lambda x: xb.to_torch(x, copy=True),
+        "move to JAX": lambda x: xb.to_jax(x, donate=True),
+        "move to torch": lambda x: xb.to_torch(x, donate=True),
+        "move there and back": lambda x: xb.to_jax(xb.to_torch(x, donate=True), donate=True),
+        "export": xb.export,
+        "export of a copy": lambda x: xb.export(x, copy=True),
+        "export to a consumer": lambda x: xb.export(x).__dlpack__(stream=stream),
+        "capsule": lambda x: xb.to_dlpack(x, stream),
+        "capsule of a copy": lambda x: xb.to_dlpack(x, stream, copy=True),
+        "unordered capsule": lambda x: xb.to_dlpack(x, -1),
+        "from_dlpack": xb.from_dlpack,
+        "borrow": borrowed,
+        "explain": xb.explain,
+    }
+
+
+def test_no_route_waits_for_a_busy_producer(index):
+    ones, consumer = gpu.array(1, index), torch.cuda.Stream(index)
+
+    def take_every_route():
+        for route in from_any(consumer.cuda_stream).values():
+            route(gpu.tensor(1, index))
+            route(plus_one(ones))
+        xb.to_jax(gpu.tensor(1, index)[::2])
+
+    take_every_route()
+    gpu.settle()
+    with gpu.never_waiting_for(torch.cuda.current_stream(index), jax_stream(index)):
+        take_every_route()
+
+
+@gpu.needs_two
+@pytest.mark.parametrize(("current", "other"), [(0, 1), (1, 0)])
+def test_current_device_is_kept(current, other):
+    routes = {
+        **from_any(torch.cuda.Stream(other).cuda_stream),
+        "download": xb.to_numpy,
+        "finished capsule": xb.to_dlpack,
+        "transfer to JAX": lambda x: xb.to_jax(x, device=f"cuda:{current}"),
+        "transfer to torch": lambda x: xb.to_torch(x, device=f"cuda:{current}"),
+        "upload": lambda x: xb.to_jax(np.ones(3), device=f"cuda:{other}"),
+        "blockers": xb.donation_blockers,
+        "refusal": lambda x: pytest.raises(xb.DeviceError, xb.to_jax, [x, x], device=[None, "tpu"]),
+    }
+    del routes["borrow"]
+    changed = []
+    for name, route in routes.items():
+        for make in (gpu.tensor, gpu.array):
+            source = make(1, other)
+            torch.cuda.set_device(current)
+            route(source)
+            if torch.empty(1, device="cuda").device.index != current:
+                changed.append(f"{name} of {make.__name__}")
+    tensor = gpu.tensor(1, other)
+    torch.cuda.set_device(current)
+    with xb.borrow(tensor):
+        pass
+    assert (changed, torch.cuda.current_device()) == ([], current)
+
+
+@gpu.needs_two
+def test_first_hand_off_keeps_the_device_and_exit_is_clean_with_loans_and_work_left():
+    processes.run_code("""
+        import torch, xla_bridge as xb
+        torch.cuda.set_device(0)
+        lent, dropped = torch.ones(4, device="cuda:1"), torch.ones(4, device="cuda:1")
+        array = xb.to_jax(lent)
+        assert torch.cuda.current_device() == 0
+        xb.to_jax(dropped)
+        views = xb.to_torch(array + 1), xb.to_torch(array + 2, donate=True), xb.export(lent)
+        torch.cuda._sleep(200_000_000)
+    """)
+
+
+@pytest.mark.simulated
+def test_making_and_dropping_loans_only_orders_streams(stream, index):
+    tensor, array = gpu.tensor(1, index), gpu.array(1, index)
+    gpu.keep_busy(stream)
+    gpu.keep_busy(jax_stream(index))
+    with control.trace() as calls:
+        loans = [xb.to_jax(tensor), xb.to_torch(array)]
+        loans.clear()
+        with xb.borrow(tensor):
+            pass
+        xb.stats()
+    assert any("StreamWaitEvent" in call for _, call in calls)
+    forbidden = ("Synchronize", "LaunchKernel", "Memcpy", "BLOCKED")
+    assert [call for _, call in calls if any(word in call for word in forbidden)] == []
+    assert [t.name for t in threading.enumerate() if t.name.startswith("xla_bridge")] == []
+
+
+@pytest.mark.parametrize("copy", [None, True])
+def test_batches_of_tokens_compile_nothing(copy):
+    compiles = []
+
+    def count(event, *args, **kwargs):
+        compiles.extend([event] * ("compile" in event))
+
+    jax.monitoring.register_event_duration_secs_listener(count)
+    for length in (101, 102, 103):
+        tokens = torch.full((2, length), length, device="cuda")
+        array = xb.to_jax(tokens, copy=copy)
+        assert (array.dtype, value(array)) == (np.int32, length)
+    assert compiles == []
+    jax.jit(lambda x: x * 3)(array)
+    assert compiles != []

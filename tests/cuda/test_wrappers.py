@@ -1,0 +1,89 @@
+"""Both wrappers on GPU tensors."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import torch
+
+import xla_bridge as xb
+from tests.cuda import gpu
+from tests.cuda.gpu import jax_stream, keep_busy, value
+
+pytestmark = pytest.mark.gpu
+
+
+class Reader(torch.nn.Module):
+    """Returns its weight, and then may fail."""
+
+    def __init__(self, index):
+        super().__init__()
+        self.weight = torch.nn.Parameter(gpu.tensor(0, index))
+        self.register_buffer("seen", gpu.tensor(0, index))
+
+    def forward(self, x):
+        self.seen.copy_(self.weight.detach())
+        if FAILING:
+            raise ArithmeticError("told to fail")
+        return self.weight.clone()
+
+
+FAILING = []
+
+
+@pytest.mark.parametrize("transform", [lambda f: f, jax.jit], ids=["eager", "jit"])
+def test_wrapped_module_sees_a_queued_update_of_its_weights(stream, index, transform):
+    module, x = Reader(index), gpu.array(index=index)
+    wrapped = transform(xb.wrap_torch(module))
+    wrapped(x).block_until_ready()
+    keep_busy(stream)
+    module.weight.detach().fill_(7)
+    assert value(wrapped(x)) == 7
+
+
+@pytest.mark.parametrize("fails", [False, True])
+def test_later_update_waits_for_the_wrapped_module(stream, index, fails):
+    module, x = Reader(index), gpu.array(index=index)
+    wrapped = xb.wrap_torch(module)
+    wrapped(x).block_until_ready()
+    module.weight.detach().fill_(7)
+    keep_busy(jax_stream(index))
+    if fails:
+        FAILING.append(True)
+        try:
+            with pytest.raises(Exception, match="told to fail"):
+                wrapped(x).block_until_ready()
+        finally:
+            FAILING.clear()
+    else:
+        wrapped(x)
+    module.weight.detach().fill_(-5)
+    gpu.settle()
+    assert value(module.seen) == 7
+
+
+def test_wrap_torch_has_the_gradient_of_its_twin(index):
+    x = jax.device_put(np.linspace(-1, 1, 8, dtype=np.float32), gpu.device(index))
+    wrapped = xb.wrap_torch(lambda t: torch.sin(t) * t)
+    gradient = jax.jit(jax.grad(lambda x: wrapped(x).sum()))(x)
+    assert gradient.device == x.device
+    np.testing.assert_allclose(gradient, np.cos(x) * np.array(x) + np.sin(x), atol=1e-5)
+
+
+def test_wrap_jax_has_the_gradient_of_its_twin(stream, index):
+    host = torch.linspace(-1, 1, 8)
+    x = host.to(f"cuda:{index}").requires_grad_()
+    y = xb.wrap_jax(lambda a: jnp.square(a) * a)(x)
+    (gradient,) = torch.autograd.grad(y, x, torch.ones_like(y))
+    assert (y.device, gradient.device, torch.cuda.current_device()) == (x.device, x.device, 0)
+    torch.testing.assert_close((y.cpu(), gradient.cpu()), (host**3, 3 * host**2))
+
+
+def test_wrap_jax_is_ordered_with_its_callers_writes(stream, index):
+    wrapped, x = xb.wrap_jax(lambda a: a + 1), gpu.tensor(0, index)
+    wrapped(x)
+    keep_busy(stream, 0.1)
+    keep_busy(jax_stream(index), 0.3)
+    y = wrapped(x.fill_(7))
+    x.fill_(-5)
+    assert value(y) == 8
