@@ -110,19 +110,22 @@ def _public(tree: Path, pytest: Sequence[str]) -> None:
     run_python("main", *pytest, *_UNITS_ONLY, tree=tree, variables=variables)
 
 
-def _test_frameworks(environment: str, packages: str, tree: Path, pytest: Sequence[str]) -> None:
+def _test_frameworks(
+    environment: str, packages: str, tree: Path, pytest: Sequence[str], *more_tests: str
+) -> None:
     environments.prefix(environment)  # On another processor, this says so before any build.
     environments.pinned_bazel().build_extension(tree / "xla_bridge" / EXTENSION)
     variables = {"XLA_BRIDGE_REQUIRE": packages}
     # Unlike a path among the arguments, this gives way to the paths that the caller names.
-    only = "--override-ini=testpaths=tests/frameworks"
+    only = " ".join(["--override-ini=testpaths=tests/frameworks", *more_tests])
     run_python(environment, *pytest, only, tree=tree, variables=variables)
 
 
 def _frameworks(tree: Path, pytest: Sequence[str]) -> None:
     """The conformance suite, on every other framework that runs beside a current JAX."""
     packages = "paddle,tensorflow,onnxruntime,pyarrow,mlx,array_api_strict"
-    _test_frameworks("frameworks", packages, tree, pytest)
+    # TensorFlow's package has the PJRT headers that our declarations are held against.
+    _test_frameworks("frameworks", packages, tree, pytest, "tests/pjrt/test_c_api.py")
 
 
 def _mxnet(tree: Path, pytest: Sequence[str]) -> None:

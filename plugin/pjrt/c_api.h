@@ -1,4 +1,5 @@
-// The types of the PJRT C API that we use, as of version 0.81.
+// The types of the PJRT C API that we use, as of version 0.115. An older
+// plugin ignores the fields that were added at the end of a struct since.
 //
 // Types and fields have PJRT's own names, so that tests/pjrt/test_c_api.py can
 // hold each one against pjrt_c_api.h. A program may include both headers.
@@ -127,6 +128,10 @@ struct ExecuteOptions {
   size_t num_tasks{};
   int* task_ids{};
   int64_t* incarnation_ids{};
+  void* multi_slice_config{};
+  bool use_major_to_minor_data_layout_for_callbacks{};
+  void* hlo_output_callbacks{};
+  size_t num_hlo_output_callbacks{};
 };
 
 }  // namespace xla_bridge::pjrt::c_api
