@@ -200,9 +200,9 @@ Tensor Buffer::Lend(std::optional<int64_t> stream) const {
   return Tensor(std::move(info), std::move(loan));
 }
 
-Tensor Buffer::LendForGood() const {
+Tensor Buffer::LendForGood(std::optional<int64_t> stream) const {
   const std::shared_ptr<Backing> backing = Pin()->backing();
-  Tensor tensor = Lend();
+  Tensor tensor = Lend(stream);
   tensor.set_access(Access::kWritable);
   if (tensor.info().size() == 0) return tensor;
   backing->AwaitReaders();
@@ -223,9 +223,7 @@ Staging Buffer::Stage() const {
       handle->Locate(*device_, shape_.size()).layout;
   const Dims order =
       layout ? layout->minor_to_major : RowMajorOrder(shape_.size());
-  c_api::Buffer_MemoryLayout host_layout;
-  host_layout.tiled.minor_to_major = order.data();
-  host_layout.tiled.minor_to_major_size = order.size();
+  c_api::Buffer_MemoryLayout host_layout = UntiledLayout(order);
   Tensor host(MakeInfo(block.info().data, kHost, dtype_, shape_,
                        DenseStrides(shape_, order)),
               block.owner());

@@ -105,8 +105,9 @@ class Buffer {
   Tensor Lend(std::optional<int64_t> stream = std::nullopt) const;
 
   // As Lend, for an exclusive buffer that the caller deletes next. The tensor
-  // is writable, so this also waits for queued work that reads the buffer.
-  Tensor LendForGood() const;
+  // is writable, so the host also waits for queued work that reads the buffer:
+  // PJRT can order a stream only after the work that wrote it.
+  Tensor LendForGood(std::optional<int64_t> stream = std::nullopt) const;
 
   // These start a copy and do not wait. An empty `memory_kind` is the default.
   Staging Stage() const;

@@ -7,6 +7,7 @@
 #include "plugin/dlpack/error.h"
 #include "plugin/pjrt/element_type.h"
 #include "plugin/pjrt/event.h"
+#include "plugin/pjrt/layout.h"
 
 namespace xla_bridge::pjrt {
 namespace {
@@ -155,9 +156,12 @@ bool Client::TryView(const Device& device) const {
       c_api::Buffer_OpaqueDeviceMemoryDataPointer{{}, scalar.get()});
   if (!pointer) return false;
 
+  const Dims no_dimensions;
+  c_api::Buffer_MemoryLayout layout = UntiledLayout(no_dimensions);
   c_api::Client_CreateViewOfDeviceBuffer args{
       {}, raw_, pointer->device_memory_ptr};
   args.element_type = upload.type;
+  args.layout = &layout;
   args.device = device.raw;
   args.on_delete_callback = [](void*, void*) {};
   const auto viewed = plugin_.CallIfImplemented(args);
@@ -199,9 +203,17 @@ const Device& Client::Place(DLDevice source) const {
 std::optional<int64_t> Client::Stream(const Device& device) const {
   const Platform* platform = FindPlatform(device.location.device_type);
   if (platform == nullptr || !platform->has_streams) return std::nullopt;
+  // XLA's GPU client answers with the next of four streams each time, and a
+  // view waits only for the one that it is given. So the first answer is kept.
+  const std::lock_guard lock(streams_mutex_);
+  if (const auto kept = ready_streams_.find(device.raw);
+      kept != ready_streams_.end()) {
+    return kept->second;
+  }
   const auto found = plugin_.CallIfImplemented(
       c_api::Get_Stream_For_External_Ready_Events{{}, device.raw});
-  return found ? std::optional<int64_t>(found->stream) : std::nullopt;
+  if (!found) return std::nullopt;
+  return ready_streams_[device.raw] = found->stream;
 }
 
 void Client::ThrowMissing(std::string_view name) const {

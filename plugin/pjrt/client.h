@@ -81,6 +81,7 @@ class Client {
   const Device& Place(DLDevice source) const;
 
   // The stream that a producer must make its tensor ready on, if there is one.
+  // It is the same for the life of this object, and every view waits for it.
   std::optional<int64_t> Stream(const Device& device) const;
 
  private:
@@ -97,6 +98,9 @@ class Client {
   Capabilities capabilities_;
   mutable std::mutex probe_mutex_;
   mutable std::optional<bool> has_views_;  // Guarded by `probe_mutex_`.
+  mutable std::mutex streams_mutex_;
+  // Guarded by `streams_mutex_`.
+  mutable std::map<const PJRT_Device*, int64_t> ready_streams_;
 };
 
 // Whether a pointer into memory at `location` means anything to other code.

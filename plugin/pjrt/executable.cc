@@ -183,7 +183,11 @@ std::vector<Buffer> Executable::Run(const std::vector<Buffer*>& arguments,
   for (size_t i = 0; i < arguments.size(); ++i) {
     handles.push_back(CheckArgument(i, *arguments[i], on));
     inputs.push_back(handles[i]->raw());
-    queued->push_back(handles[i]->BeginRead());
+    // A run that takes memory over is its writer, which the result's ready
+    // event covers. As a reader it would block the host when the result moves.
+    const std::shared_ptr<Backing>& backing = handles[i]->backing();
+    const bool takes_over = parameters[i].donated_to && !backing->is_borrowed();
+    queued->push_back(takes_over ? Owner(backing) : handles[i]->BeginRead());
   }
 
   Donations donations;

@@ -162,7 +162,7 @@ Exported ToDLPack(Buffer& buffer, const Request& request,
 
   const bool shares = plan.action == Action::kShare;
   Tensor tensor = !shares          ? CopyOut(buffer, info, to.device)
-                  : request.donate ? buffer.LendForGood()
+                  : request.donate ? buffer.LendForGood(consumer.stream)
                                    : buffer.Lend(consumer.stream);
   if (shares) {
     tensor.set_device(to.device);

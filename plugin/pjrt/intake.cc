@@ -12,6 +12,7 @@
 #include "plugin/pjrt/buffer.h"
 #include "plugin/pjrt/element_type.h"
 #include "plugin/pjrt/handle.h"
+#include "plugin/pjrt/layout.h"
 #include "plugin/pjrt/moves.h"
 
 namespace xla_bridge::pjrt {
@@ -58,12 +59,17 @@ std::shared_ptr<Handle> View(const std::shared_ptr<Client>& client,
                              const Device& device, const TensorInfo& info,
                              const std::shared_ptr<Backing>& backing) {
   auto owner = std::make_unique<Owner>(backing->foreign());
+  // XLA's GPU client (jaxlib 0.10.2) gives a view no layout by default, and
+  // aborts when it is asked for one.
+  const Dims order = RowMajorOrder(info.shape.size());
+  c_api::Buffer_MemoryLayout layout = UntiledLayout(order);
   c_api::Client_CreateViewOfDeviceBuffer args;
   args.client = client->raw();
   args.device_buffer_ptr = info.data;
   args.dims = info.shape.data();
   args.num_dims = info.shape.size();
   args.element_type = ToBufferType(info.dtype);
+  args.layout = &layout;
   args.device = device.raw;
   args.stream = static_cast<intptr_t>(client->Stream(device).value_or(0));
   args.on_delete_callback_arg = owner.get();

@@ -81,6 +81,13 @@ Dims RowMajorOrder(size_t rank) {
   return order;
 }
 
+c_api::Buffer_MemoryLayout UntiledLayout(const Dims& minor_to_major) {
+  c_api::Buffer_MemoryLayout layout;
+  layout.tiled.minor_to_major = minor_to_major.data();
+  layout.tiled.minor_to_major_size = minor_to_major.size();
+  return layout;
+}
+
 bool IsSameOrder(const Dims& shape, const Dims& a, const Dims& b) {
   if (a == b || std::count(shape.begin(), shape.end(), 0) > 0) return true;
   const auto stepped = [&](const Dims& order) {

@@ -27,6 +27,10 @@ std::optional<Layout> LayoutOf(const Plugin& plugin, PJRT_Buffer* buffer,
 
 Dims RowMajorOrder(size_t rank);
 
+// PJRT's form of a layout with no tiles. It points into `minor_to_major`.
+c_api::Buffer_MemoryLayout UntiledLayout(const Dims& minor_to_major);
+c_api::Buffer_MemoryLayout UntiledLayout(Dims&&) = delete;
+
 // Whether both orders put each element of `shape` in the same place.
 bool IsSameOrder(const Dims& shape, const Dims& a, const Dims& b);
 

@@ -178,7 +178,8 @@ void BindBuffer(nb::module_& m) {
       .def("can_lend", &Buffer::CanLend, Unlocked())
       .def("describe", &Buffer::Describe, Unlocked())
       .def("lend", &Buffer::Lend, nb::arg().none(), Unlocked())
-      .def("lend_for_good", &Buffer::LendForGood, Unlocked())
+      .def("lend_for_good", &Buffer::LendForGood,
+           nb::arg("stream") = nb::none(), Unlocked())
       .def("stage", &Buffer::Stage, Unlocked())
       .def(
           "copy_to",
