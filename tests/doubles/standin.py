@@ -1,8 +1,9 @@
-"""Builds and drives the stand-in accelerator plugin, standin.cc.
+"""Builds and drives the stand-in accelerator plugin, which poses as ROCm, oneAPI or a TPU.
 
 It forwards to the real CPU plugin, and differs from it as an accelerator does: it has another
 platform name and shuffled hardware ids, its device pointers fault on the host, it has streams, it
-runs work in order, and it releases a view while work on it is still queued.
+runs work in order, and it releases a view while work on it is still queued. standin.h lists
+what else it has of XLA's GPU client. It never poses as CUDA, whose streams go to the real driver.
 """
 
 import contextlib
@@ -23,15 +24,16 @@ import pytest
 DEVICE_BIT = 1 << 62
 # With a gap, as when a process sees only some of the machine's devices.
 HARDWARE_IDS = (2, 0, 5, 1)
-DEVICE_TYPES = {"cuda": 2, "rocm": 10, "oneapi": 14, "tpu": 19}
-PINNED_TYPES = {"cuda": 3, "rocm": 11, "tpu": 20}
+DEVICE_TYPES = {"rocm": 10, "oneapi": 14, "tpu": 19}
+PINNED_TYPES = {"rocm": 11, "tpu": 20}
 UNIMPLEMENTED, INTERNAL = 12, 13
 
 needs_cpu_plugin = pytest.mark.skipif(
     machine.machine() != "x86_64", reason="the CPU PJRT plugin is built only for x86-64"
 )
 
-_SOURCE = pathlib.Path(__file__).with_suffix(".cc")
+_HEADER = pathlib.Path(__file__).with_suffix(".h")
+_SOURCES = sorted(_HEADER.parent.glob("standin*.cc"))
 
 
 def _cpu_plugin_directory():
@@ -40,15 +42,16 @@ def _cpu_plugin_directory():
 
 @functools.cache
 def _build():
-    digest = hashlib.sha256(_SOURCE.read_bytes()).hexdigest()[:12]
+    code = b"".join(path.read_bytes() for path in (_HEADER, *_SOURCES))
+    digest = hashlib.sha256(code).hexdigest()[:12]
     directory = pathlib.Path(tempfile.gettempdir(), f"xla-bridge-stand-in-{os.getuid()}")
     directory.mkdir(mode=0o700, exist_ok=True)
     library = directory / f"{digest}.so"
     if not library.exists():
         partial = library.with_suffix(f".{os.getpid()}")
         flags = ["-std=c++17", "-O1", "-shared", "-fPIC", "-fpermissive", "-fvisibility=hidden"]
-        include = ["-isystem", _cpu_plugin_directory() / "include"]
-        command = [os.environ.get("CXX", "g++"), *flags, *include, _SOURCE, "-o", partial, "-ldl"]
+        include = ["-isystem", _cpu_plugin_directory() / "include", "-iquote", _HEADER.parents[2]]
+        command = [os.environ.get("CXX", "g++"), *flags, *include, *_SOURCES, "-o", partial, "-ldl"]
         subprocess.run(command, check=True, env={"PATH": os.environ["PATH"]})
         partial.replace(library)
     return library
@@ -60,15 +63,17 @@ def _call_names():
     return re.findall(r"^\s+_PJRT_API_STRUCT_FIELD\(\s*(\w+)\)", header, re.MULTILINE)
 
 
-def stream_of(hardware_id):
-    """The stream on which the stand-in asks producers to make memory ready."""
-    return 0x1000 + hardware_id
+def streams_of(hardware_id):
+    """The four streams, given out in turn, on which producers are asked to make memory ready."""
+    first = 0x1000 + 4 * hardware_id
+    return tuple(range(first, first + 4))
 
 
 class StandIn:
     """One platform. `path` is a PJRT plugin, with a state of its own."""
 
     def __init__(self, platform, hardware_ids=HARDWARE_IDS):
+        assert platform != "cuda", "the CUDA driver would be handed the stand-in's made-up streams"
         self.platform = platform
         self._directory = tempfile.TemporaryDirectory()
         self.path = shutil.copy(_build(), pathlib.Path(self._directory.name, f"{platform}.so"))
@@ -116,9 +121,8 @@ class StandIn:
     def register_with_jax(self):
         """Makes it JAX's default backend, beside the CPU. JAX must not have started one yet."""
         import jax
-        from jax._src import hardware_utils, xla_bridge
+        from jax._src import xla_bridge
 
-        hardware_utils.has_visible_nvidia_gpu = lambda: True
         # This replaces JAX's own factory, which for "tpu" would look for libtpu.
         xla_bridge.register_plugin(self.platform, library_path=str(self.path))
         jax.config.update("jax_platforms", f"{self.platform},cpu")

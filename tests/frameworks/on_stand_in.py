@@ -7,12 +7,13 @@ from absl.testing import parameterized
 
 import xla_bridge as xb
 from tests.doubles import standin
-from tests.doubles.standin import stream_of
+from tests.doubles.standin import streams_of
 from tests.tensors import assert_holds, eventually, pointer, ramp
 
-PLUGIN = standin.StandIn("cuda")
+PLUGIN = standin.StandIn("rocm")
 PLUGIN.register_with_jax()
-DEVICES = {(2, device.local_hardware_id): device for device in jax.devices()}
+ROCM = standin.DEVICE_TYPES["rocm"]
+DEVICES = {(ROCM, device.local_hardware_id): device for device in jax.devices()}
 CONSUMER_STREAM = 0x77
 fenced = []
 
@@ -48,7 +49,7 @@ xb.register_framework(
 
 
 def on(hardware_id, array):
-    return jax.device_put(array, DEVICES[2, hardware_id])
+    return jax.device_put(array, DEVICES[ROCM, hardware_id])
 
 
 class AcceleratorTest(parameterized.TestCase):
@@ -60,26 +61,30 @@ class AcceleratorTest(parameterized.TestCase):
         self.assertEqual(pointer(result.data), pointer(source))
         fenced.clear()
         del result
-        self.assertTrue(eventually(lambda: DEVICES[2, 5] in fenced))
+        self.assertTrue(eventually(lambda: DEVICES[ROCM, 5] in fenced))
 
     def test_its_memory_is_made_ready_on_the_stream_of_the_target(self):
         source = Array(on(5, ramp(3, 4)))
         PLUGIN.take_log()
         result = xb.to_jax(source, copy=False)
-        self.assertIn(("wait", stream_of(5)), PLUGIN.take_log())
-        self.assertEqual((result.device, pointer(result)), (DEVICES[2, 5], pointer(source.data)))
+        log = PLUGIN.take_log()
+        told = [event[1] for event in log if event[0] == "wait"]
+        viewed_on = [event[1] for event in log if event[0] == "view"][-1]
+        self.assertIn(viewed_on, streams_of(5))
+        self.assertIn(viewed_on, told)
+        self.assertEqual((result.device, pointer(result)), (DEVICES[ROCM, 5], pointer(source.data)))
 
-    @parameterized.parameters((None, 5), ("cuda:1", 1))
+    @parameterized.parameters((None, 5), ("rocm:1", 1))
     def test_copy_lands_on_the_right_device(self, device, hardware_id):
         source = on(5, ramp(3, 4))
         result = xb.convert(source, "accelerated", device=device, copy=True).data
-        self.assertEqual(result.device, DEVICES[2, hardware_id])
+        self.assertEqual(result.device, DEVICES[ROCM, hardware_id])
         self.assertNotEqual(pointer(result), pointer(source))
         assert_holds(result, ramp(3, 4))
 
     def test_host_memory_is_transferred_both_ways(self):
         source = ramp(3, 4)[:, ::2]
         self.assertEqual(xb.explain(source, "accelerated")[0].action, "transfer")
-        result = xb.convert(source, "accelerated", device="cuda:1")
-        self.assertEqual(result.data.device, DEVICES[2, 1])
+        result = xb.convert(source, "accelerated", device="rocm:1")
+        self.assertEqual(result.data.device, DEVICES[ROCM, 1])
         assert_holds(xb.to_numpy(result), source)

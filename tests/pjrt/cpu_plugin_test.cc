@@ -148,13 +148,13 @@ void BadArgumentsAreErrors(const ClientPtr& client, const Executable& twice) {
   Buffer buffer = FromDLPack(client, tall);
   CHECK(KindThrown([&] { twice.Run({&buffer}); }) == ErrorKind::kInvalidTensor);
   CHECK(KindThrown([&] {
-          ToDLPack(buffer, {}, {&AnyConsumer(), DLDevice{kDLCUDA, 0}});
+          ToDLPack(buffer, {}, {&AnyConsumer(), DLDevice{kDLROCM, 0}});
         }) == ErrorKind::kDevice);
   buffer.Delete();
   CHECK(KindThrown([&] { ToDLPack(buffer); }) == ErrorKind::kInvalidTensor);
 
   TensorInfo elsewhere = ramp.info();
-  elsewhere.device = {kDLCUDA, 0};
+  elsewhere.device = {kDLROCM, 0};
   CHECK(KindThrown([&] { FromDLPack(client, Tensor(elsewhere, nullptr)); }) ==
         ErrorKind::kDevice);
 }

@@ -1,4 +1,4 @@
-// The C++ hand-offs on the stand-in plugin, posing as CUDA.
+// The C++ hand-offs on the stand-in plugin, posing as ROCm.
 
 #include <array>
 #include <string>
@@ -21,8 +21,8 @@ namespace xla_bridge::pjrt {
 namespace {
 
 constexpr uintptr_t kDeviceBit = uintptr_t{1} << 62;
-constexpr DLDevice kGpu5{kDLCUDA, 5};
-constexpr DLDevice kGpu2{kDLCUDA, 2};
+constexpr DLDevice kGpu5{kDLROCM, 5};
+constexpr DLDevice kGpu2{kDLROCM, 2};
 
 // The same elements, as the stand-in's device memory or back on the host.
 Tensor Relocate(const Tensor& tensor, DLDevice device) {
@@ -40,11 +40,19 @@ void LoanShakesHandsBothWays(const ClientPtr& client) {
   const Tensor tensor = Relocate(Ramp(), kGpu5);
   Buffer buffer = FromDLPack(client, tensor, kShare);
   CHECK(buffer.device().hardware_id == 5 && buffer.device().id == 0);
-  CHECK(Logged(StrCat("view ", 0x1000 + 5, " ", tensor.info().address())));
+  const int64_t ready = client->Stream(buffer.device()).value_or(0);
+  CHECK(ready != 0 &&
+        Logged(StrCat("view ", ready, " ", tensor.info().address())));
   const Exported loan = ToDLPack(buffer, kShare, {&AnyConsumer(), kGpu5, 77});
   CHECK(Logged("wait 77"));
   CHECK(loan.tensor.info().data == tensor.info().data &&
         loan.tensor.info().device == kGpu5);
+}
+
+void MoveOutOrdersTheConsumersStream(const ClientPtr& client) {
+  Buffer buffer = FromDLPack(client, Ramp());
+  ToDLPack(buffer, kMove, {&AnyConsumer(), std::nullopt, 78});
+  CHECK(Logged("wait 78") && buffer.IsDeleted());
 }
 
 void UseFencesALoanThatThePluginReleasesEarly(const ClientPtr& client) {
@@ -114,11 +122,12 @@ void CopyOfAnotherOrderIsRowMajor(const ClientPtr& client) {
 
 void RunAll() {
   constexpr std::array kHardwareIds{5, 2};
-  CHECK(StandInStart(kCpuPlugin, "cuda", kHardwareIds.data(),
+  CHECK(StandInStart(kCpuPlugin, "rocm", kHardwareIds.data(),
                      kHardwareIds.size()));
   const ClientPtr client = Client::Create(Plugin(GetPjrtApi()));
 
   LoanShakesHandsBothWays(client);
+  MoveOutOrdersTheConsumersStream(client);
   UseFencesALoanThatThePluginReleasesEarly(client);
   StridedAndMisalignedDeviceTensorsAreCopied(client);
   CopiesAndTransfersAreFinishedAndCounted(client);

@@ -282,7 +282,7 @@ class DeviceTest(Base):
         elsewhere = jax.device_put(ramp(3), jax.devices()[5])
         for use in (
             lambda: self.client.from_dlpack(elsewhere),
-            lambda: self.client.from_dlpack(ramp(3), device="cuda:0"),
+            lambda: self.client.from_dlpack(ramp(3), device="rocm:0"),
             lambda: self.own(ramp(3)).copy_to("cpu:3"),
         ):
             with self.assertRaisesRegex(xb.DeviceError, "It has cpu:0, cpu:1, cpu:2"):

@@ -13,13 +13,13 @@ from absl.testing import parameterized
 import xla_bridge as xb
 from tests import capsules
 from tests.doubles import standin
-from tests.doubles.standin import DEVICE_BIT, DEVICE_TYPES, HARDWARE_IDS, PINNED_TYPES, stream_of
+from tests.doubles.standin import DEVICE_BIT, DEVICE_TYPES, HARDWARE_IDS, PINNED_TYPES, streams_of
 from tests.pjrt.plugins import COLUMN_MAJOR, DOUBLE, SLOW_COPY, address
 from tests.tensors import aligned, assert_holds, eventually, make, ramp
 
 pytestmark = standin.needs_cpu_plugin
 
-GPUS = ("cuda", "rocm", "oneapi")
+GPUS = ("rocm", "oneapi")
 MATRIX = ramp(3, 4)
 
 
@@ -100,8 +100,8 @@ class DeviceTest(Base):
             self.client.from_dlpack(MATRIX, device=(self.type, 3))
 
     def test_tensor_on_hardware_that_the_client_lacks_is_refused(self):
-        self.start("cuda")
-        with self.assertRaisesRegex(xb.DeviceError, "no device cuda:3"):
+        self.start("rocm")
+        with self.assertRaisesRegex(xb.DeviceError, "no device rocm:3"):
             self.client.from_dlpack(self.foreign(aligned(MATRIX), 3))
 
     @parameterized.parameters(*DEVICE_TYPES)
@@ -131,11 +131,11 @@ class DeviceTest(Base):
 
     @parameterized.product(hardware_id=[5, 2], source=["buffer", "producer"])
     def test_hand_off_copies_on_the_gpu(self, hardware_id, source):
-        self.start("cuda")
+        self.start("rocm")
         array = aligned(MATRIX)
         tensor = self.own() if source == "buffer" else self.foreign(array)
         self.calls()
-        copy = self.client.from_dlpack(tensor, device=f"cuda:{hardware_id}", copy=True)
+        copy = self.client.from_dlpack(tensor, device=f"rocm:{hardware_id}", copy=True)
         array[...] = -1
         self.assertNotIn("Buffer_ToHostBuffer", self.calls())
         self.assertEqual(copy.device.hardware_id, hardware_id)
@@ -156,8 +156,8 @@ class DeviceTest(Base):
         self.assertEqual(result.device.hardware_id, 5)
 
     def test_memory_that_dlpack_cannot_name_is_staged(self):
-        self.start("cuda")
-        unpinned = self.own().copy_to("cuda", memory_kind="unpinned_host")
+        self.start("rocm")
+        unpinned = self.own().copy_to("rocm", memory_kind="unpinned_host")
         self.assertEqual(unpinned.__dlpack_device__(), (1, 0))
         back = self.client.from_dlpack(unpinned)
         self.assertEqual((back.memory_kind, back.device.hardware_id), ("device", 5))
@@ -179,8 +179,9 @@ class StreamTest(Base):
         self.events()
         buffer = self.client.from_dlpack(producer, copy=False)
         pointer = producer.array.ctypes.data | DEVICE_BIT
-        self.assertEqual(producer.streams, [stream_of(5)])
-        self.assertEqual(self.events("view"), [("view", stream_of(5), pointer)])
+        (stream,) = producer.streams
+        self.assertIn(stream, streams_of(5))
+        self.assertEqual(self.events("view"), [("view", stream, pointer)])
         self.assertEqual((buffer.device.hardware_id, address(buffer)), (5, pointer))
         assert_holds(xb.to_numpy(buffer), MATRIX)
 
@@ -198,7 +199,7 @@ class StreamTest(Base):
         buffer.__dlpack__(stream=-1)
         self.assertEmpty(self.events("wait"))
 
-    @parameterized.parameters(("cuda", 0), ("rocm", 1), ("rocm", 2), ("oneapi", -2))
+    @parameterized.parameters(("rocm", 1), ("rocm", 2), ("oneapi", -2))
     def test_stream_that_the_platform_forbids(self, platform, stream):
         self.start(platform)
         with self.assertRaisesRegex(ValueError, "not a valid stream"):
@@ -206,7 +207,7 @@ class StreamTest(Base):
 
     @parameterized.parameters(None, 77)
     def test_host_waits_where_no_stream_can(self, stream):
-        self.start("cuda")
+        self.start("rocm")
         (result,) = self.client.compile(SLOW_COPY)(self.own())
         with self.api_with(extension_start=None) if stream else contextlib.nullcontext():
             capsule = result.__dlpack__(stream=stream)
@@ -214,21 +215,30 @@ class StreamTest(Base):
         self.assertEqual((written, self.events("wait")), (MATRIX.tobytes(), []))
 
     def test_two_clients_shake_hands(self):
-        self.start("cuda")
+        self.start("rocm")
         buffer, other = self.own(), xb.pjrt.Client(self.plugin.path)
         other.from_dlpack(MATRIX)
         where = address(buffer)
         self.events()
         other.from_dlpack(buffer, copy=False)
-        self.assertEqual(
-            self.events("wait", "view"), [("wait", stream_of(5)), ("view", stream_of(5), where)]
-        )
+        events, stream = self.events("wait", "view"), other._adapter.stream((self.type, 5))
+        self.assertIn(stream, streams_of(5))
+        self.assertEqual(events, [("wait", stream), ("view", stream, where)])
+
+    def test_each_device_keeps_one_ready_stream(self):
+        self.start("rocm")
+        for hardware_id in HARDWARE_IDS:
+            producers = [self.foreign(aligned(MATRIX), hardware_id) for _ in range(3)]
+            for producer in producers:
+                self.client.from_dlpack(producer, copy=False)
+            (stream,) = {stream for producer in producers for stream in producer.streams}
+            self.assertIn(stream, streams_of(hardware_id))
 
 
 class LoanTest(Base):
     @parameterized.parameters(False, True)
     def test_memory_is_released_only_after_the_work_that_reads_it(self, donate):
-        self.start("cuda")
+        self.start("rocm")
         program = self.client.compile(SLOW_COPY)
         producer = self.foreign(aligned(MATRIX), cls=ReusingProducer)
         (result,) = program(self.client.from_dlpack(producer, donate=donate))
@@ -236,16 +246,24 @@ class LoanTest(Base):
         self.assertTrue(eventually(lambda: producer.deletions == 1))
 
     def test_result_keeps_the_memory_that_was_moved_in(self):
-        self.start("cuda")
+        self.start("rocm")
         producer = self.foreign(aligned(MATRIX))
         (result,) = self.client.compile(DOUBLE)(self.client.from_dlpack(producer, donate=True))
         assert_holds(xb.to_numpy(result), 2 * MATRIX)
+        self.assertEqual(address(result), producer.array.ctypes.data | DEVICE_BIT)
         self.assertFalse(eventually(lambda: producer.deletions, seconds=0.2))
         result.delete()
         self.assertTrue(eventually(lambda: producer.deletions == 1))
 
+    def test_donated_view_of_a_loan_leaves_the_lender_alone(self):
+        self.start("rocm")
+        producer = self.foreign(aligned(MATRIX))
+        (result,) = self.client.compile(DOUBLE)(self.client.from_dlpack(producer, copy=False))
+        assert_holds(xb.to_numpy(result), 2 * MATRIX)
+        assert_holds(producer.array, MATRIX)
+
     def test_external_references_balance_and_come_before_the_destroy(self):
-        self.start("cuda")
+        self.start("rocm")
         buffer = self.own()
         gc.collect()
         self.calls()
@@ -263,7 +281,7 @@ class LoanTest(Base):
 
     @parameterized.parameters(DOUBLE, COLUMN_MAJOR)
     def test_capsule_of_a_copy_stays_on_the_device(self, program):
-        self.start("cuda")
+        self.start("rocm")
         (buffer,) = self.client.compile(program)(self.own())
         capsule = buffer.__dlpack__(stream=77, max_version=(1, 0), copy=True)
         managed = capsules.read(capsule)
@@ -288,7 +306,7 @@ class StagingTest(Base):
             buffer.__dlpack__(copy=False)
 
     def test_tiled_memory_is_staged_where_plain_memory_is_lent(self):
-        self.start("cuda")
+        self.start("rocm")
         # The stand-in's tiles show only in the call that the layouts extension replaces.
         with self.api_with(extension_start=None):
             self.assertEqual(self.own().__dlpack_device__(), (self.type, 5))
@@ -298,7 +316,7 @@ class StagingTest(Base):
             self.assertEqual(buffer.__dlpack_device__(), (1, 0))
             assert_holds(np.from_dlpack(buffer), MATRIX)
 
-    @parameterized.parameters("cuda", "tpu")
+    @parameterized.parameters("rocm", "tpu")
     def test_staged_copy_of_another_order_has_the_right_values(self, platform):
         self.start(platform)
         (buffer,) = self.client.compile(COLUMN_MAJOR)(self.own())
@@ -319,15 +337,15 @@ class FailureTest(Base):
         """Every act of a client, down to the values that it gives."""
         client = xb.pjrt.Client(self.plugin.path)
         view = client.from_dlpack(producer)
-        (result,) = client.compile(DOUBLE)(view.copy_to("cuda:2"))
+        (result,) = client.compile(DOUBLE)(view.copy_to("rocm:2"))
         result.__dlpack__(stream=77)
-        return xb.to_numpy(result.copy_to("cuda:0", memory_kind="unpinned_host"))
+        return xb.to_numpy(result.copy_to("rocm:0", memory_kind="unpinned_host"))
 
     @parameterized.parameters(
         (standin.INTERNAL, "INTERNAL"), (standin.UNIMPLEMENTED, "UNIMPLEMENTED")
     )
     def test_each_failing_call_is_reported_or_done_without(self, code, name):
-        self.start("cuda")
+        self.start("rocm")
         self.calls()
         self.life(self.foreign(aligned(MATRIX)))
         # A destructor's failure leaks by design, and has a test of its own.
@@ -354,7 +372,7 @@ class FailureTest(Base):
         self.assertNotIn("LoadedExecutable_Execute", survived)
 
     def test_failed_view_leaves_the_capsule_usable(self):
-        self.start("cuda")
+        self.start("rocm")
         self.own()
         producer = self.foreign(aligned(MATRIX))
         capsule = producer.capsule()
@@ -367,7 +385,7 @@ class FailureTest(Base):
         self.assertTrue(eventually(lambda: producer.deletions == 1))
 
     def test_failure_retires_no_source(self):
-        self.start("cuda")
+        self.start("rocm")
         tensor, buffer, double = make("torch", MATRIX), self.own(), self.client.compile(DOUBLE)
         for call, act in {
             "PJRT_Client_BufferFromHostBuffer": lambda: self.client.from_dlpack(
@@ -382,7 +400,7 @@ class FailureTest(Base):
         assert_holds(xb.to_numpy(double(buffer)[0]), 2 * MATRIX)
 
     def test_plugin_with_no_views_copies(self):
-        self.start("cuda")
+        self.start("rocm")
         with self.plugin.failing("PJRT_Client_CreateViewOfDeviceBuffer", standin.UNIMPLEMENTED):
             client, buffer = xb.pjrt.Client(self.plugin.path), self.own()
             assert_holds(xb.to_numpy(client.from_dlpack(buffer)), MATRIX)
@@ -390,7 +408,7 @@ class FailureTest(Base):
                 client.from_dlpack(buffer, copy=False)
 
     def test_function_past_the_end_of_an_older_table_is_never_called(self):
-        self.start("cuda")
+        self.start("rocm")
         buffer = self.own()
         # Up to PJRT_Buffer_CopyToMemory, the 93rd function.
         with self.api_with(struct_size=ctypes.sizeof(ApiHead) + 92 * 8, minor_version=31):
@@ -398,9 +416,9 @@ class FailureTest(Base):
             with self.assertRaisesRegex(
                 xb.pjrt.PluginError, "CopyToMemory.*version is 0.31"
             ) as caught:
-                buffer.copy_to("cuda", memory_kind="pinned_host")
+                buffer.copy_to("rocm", memory_kind="pinned_host")
             client = xb.pjrt.Client(self.plugin.path)
-            assert_holds(xb.to_numpy(client.from_dlpack(buffer).copy_to("cuda:2")), MATRIX)
+            assert_holds(xb.to_numpy(client.from_dlpack(buffer).copy_to("rocm:2")), MATRIX)
             self.assertEmpty(
                 {"Buffer_CopyToMemory", "Client_CreateViewOfDeviceBuffer"} & {*self.calls()}
             )
@@ -410,13 +428,13 @@ class FailureTest(Base):
         {"major_version": 1}, {"minor_version": 28}, {"struct_size": 16}, {"struct_size": 48}
     )
     def test_table_that_cannot_be_used_is_refused(self, **fields):
-        self.start("cuda")
+        self.start("rocm")
         with self.api_with(**fields), self.assertRaisesRegex(xb.pjrt.PluginError, "version"):
             xb.pjrt.Client(self.plugin.path)
 
 
 def test_failure_in_a_destructor_is_printed_and_freed(capfd):
-    plugin, client = started("cuda")
+    plugin, client = started("rocm")
     buffer = client.from_dlpack(MATRIX)
     with plugin.failing("PJRT_Buffer_Destroy"):
         buffer.delete()
@@ -425,7 +443,7 @@ def test_failure_in_a_destructor_is_printed_and_freed(capfd):
 
 
 def test_plugin_is_initialized_once_and_again_only_after_a_failure():
-    plugin = standin.StandIn("cuda")
+    plugin = standin.StandIn("rocm")
     with plugin.failing("PJRT_Plugin_Initialize"), pytest.raises(xb.pjrt.PluginError):
         xb.pjrt.Client(plugin.path)
     for _ in range(2):
