@@ -1,7 +1,7 @@
 """xb.pjrt on XLA's real CUDA plugin, with torch on the other side.
 
 A race test uses only fill_, copy_ and clone on torch's side, since the simulated driver runs no
-other torch kernel on a stream. Each runs twice, because a first use loads code and allocates,
+other torch kernel on a stream. Each repeats its race, because a first use loads code and allocates,
 which blocks the host and would hide the race.
 """
 
@@ -90,10 +90,11 @@ def busy_stream(gpu):
 
 
 def late_buffer(gpu, value):
-    """Returns a view that is filled late, which delays any run on it, and the filling stream."""
+    """Returns a view that is filled late, which delays any run on it, and an event before that."""
     tensor = on(gpu)
     with busy_stream(gpu) as stream:
-        return cuda_client().from_dlpack(tensor.fill_(value), copy=False), stream
+        awake = stream.record_event()
+        return cuda_client().from_dlpack(tensor.fill_(value), copy=False), awake
 
 
 def test_client_lists_the_gpus_that_torch_sees(client):
@@ -273,13 +274,23 @@ def test_download_and_copies_wait_for_a_slow_producer(client, gpu):
             assert_buffer_holds(read(late_buffer(gpu, value)[0]), filled(value))
 
 
-def test_source_may_be_overwritten_right_after_a_copy(client, gpu):
+def test_copy_waits_for_a_slow_producer(client, gpu):
     for value in 1, 2:
         tensor = on(gpu)
         with busy_stream(gpu):
             copy = client.from_dlpack(tensor.fill_(value), copy=True)
-            tensor.fill_(-1)
         assert_buffer_holds(copy, filled(value))
+
+
+def test_source_may_be_overwritten_right_after_a_copy(client, gpu):
+    for device in client.devices * 2:
+        tensor = on(gpu)
+        # This holds up the client's ready stream, and so the copy, while torch's stream is free.
+        earlier, _ = late_buffer(gpu, 0)
+        copy = client.from_dlpack(tensor, device=device, copy=True)
+        tensor.fill_(-1)
+        assert_buffer_holds(copy, MATRIX)
+        earlier.block_until_ready()
 
 
 @pytest.mark.parametrize("options", [{"copy": False}, {"copy": True}, {"donate": True}], ids=str)
@@ -293,9 +304,9 @@ def test_consumer_waits_for_a_slow_run(gpu, options):
 
 def test_loan_in_run_and_loan_out_do_not_block_the_host(gpu):
     for value in 1, 2:
-        view, producer = late_buffer(gpu, value)
+        view, awake = late_buffer(gpu, value)
         loan = xb.to_torch(compiled(DOUBLE_INTO_NEW)(view)[0], copy=False)
-        was_pending = not producer.query()
+        was_pending = not awake.query()
         assert_holds(loan.cpu(), filled(2 * value))
     assert was_pending
 
@@ -304,9 +315,10 @@ def test_moves_in_and_out_do_not_block_the_host(client, gpu):
     for value in 1, 2:
         tensor = on(gpu)
         with busy_stream(gpu) as stream:
+            awake = stream.record_event()
             (result,) = compiled(DOUBLE)(client.from_dlpack(tensor.fill_(value), donate=True))
             tensor = xb.to_torch(result, donate=True)
-            was_pending = not stream.query()
+            was_pending = not awake.query()
             assert_holds(tensor.cpu(), filled(2 * value))
     assert was_pending
 
