@@ -103,6 +103,11 @@ def on_stream(kind, index=0):
         yield stream
 
 
+def refused_donation():
+    # JAX raises the first from its fast path, and the second when it has had to compile.
+    return pytest.raises((ValueError, jax.errors.JaxRuntimeError), match="external reference")
+
+
 def settle():
     for index in range(min(torch.cuda.device_count(), 2)):
         torch.cuda.synchronize(index)

@@ -4,7 +4,6 @@ import jax
 import numpy as np
 import pytest
 
-import xla_bridge as xb
 from tests import tensors
 from tests.cuda import gpu
 from tests.frameworks import conformance, test_core
@@ -14,15 +13,12 @@ pytestmark = pytest.mark.gpu
 
 class OnGpu:
     device = (2, 0)
-
-    def convert(self, value, **options):
-        return xb.convert(value, self.name, **{"device": "cuda:0", **options})
+    placement = "cuda:0"
 
 
 class JaxTest(OnGpu, conformance.Source, conformance.Target, test_core.Core):
     name = "jax"
     writable = False
-    honors_read_only = True
 
     def make(self, array):
         return jax.device_put(array, gpu.device()).block_until_ready()

@@ -17,7 +17,7 @@ pytestmark = pytest.mark.gpu
 
 def assert_refused(array):
     assert "raises" in xb.donation_blockers(array)[0].reason
-    with pytest.raises(ValueError, match="external reference"):
+    with gpu.refused_donation():
         step(array)
 
 

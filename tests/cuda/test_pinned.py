@@ -112,11 +112,12 @@ def test_loan_of_pinned_memory_outlives_a_queued_upload(stream, index):
     assert value(seen) == 1
 
 
-def test_dropped_loan_of_pinned_memory_does_not_block_a_donation():
-    sharding = gpu.pinned_sharding()
-    identity = jax.jit(lambda x: x, donate_argnums=0, out_shardings=sharding)
+def test_loan_of_pinned_memory_blocks_a_donation_only_while_it_may_be_read():
+    identity = jax.jit(lambda x: x, donate_argnums=0, out_shardings=gpu.pinned_sharding())
     array, seen = pinned_array(1), gpu.tensor(0)
-    identity(pinned_array(1))
-    keep_busy(torch.cuda.current_stream())
+    keep_busy(torch.cuda.current_stream(), 1)
     seen.copy_(xb.to_torch(array), non_blocking=True)
+    assert "on loan to torch" in xb.donation_blockers(array)[0].reason
+    gpu.settle()
+    assert xb.donation_blockers(array) == []
     assert (value(identity(array)), value(seen)) == (1, 1)

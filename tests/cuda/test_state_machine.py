@@ -34,7 +34,7 @@ class Ownership(on_host.Ownership):
 
     def donate(self, held):
         if any("raises" in blocker.reason for blocker in xb.donation_blockers(held.tensor)):
-            with pytest.raises(ValueError, match="external reference"):
+            with gpu.refused_donation():
                 gpu.step(held.tensor)
         else:
             held.tensor, held.expected = gpu.step(held.tensor), held.expected + 1

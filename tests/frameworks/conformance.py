@@ -12,7 +12,7 @@ import numpy as np
 from absl.testing import parameterized
 
 import xla_bridge as xb
-from tests import tensors
+from tests import capsules, tensors
 from tests.tensors import aligned, assert_holds, ramp
 
 INTEGERS = tuple(f"{kind}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64))
@@ -127,6 +127,10 @@ class Source:
 
     def test_writes_go_through_a_loan_or_are_refused(self):
         tensor = self.make(self.matrix())
+        if not self.writable and self.device[0] != 1:
+            capsule = xb.to_dlpack(tensor, max_version=(1, 0), copy=False)
+            self.assertEqual(capsules.read(capsule).flags, capsules.READ_ONLY)
+            return
         if not self.writable:
             with self.assertRaisesRegex(ValueError, "read-only"):
                 xb.to_numpy(tensor, copy=False)[...] = 5
@@ -181,12 +185,13 @@ class Source:
 
 
 class Target:
-    """As a target. If it `honors_read_only`, it shares memory that nobody may write."""
+    """As a target. If it `honors_read_only`, it shares host memory that nobody may write."""
 
     honors_read_only = False
+    placement = None  # The `device=` that takes a host tensor to `device`, if it needs one.
 
     def convert(self, value, **options):
-        return xb.convert(value, self.name, **options)
+        return xb.convert(value, self.name, **{"device": self.placement, **options})
 
     def lender(self, array):
         """Returns a writable tensor of another framework, on this one's device."""
@@ -231,7 +236,7 @@ class Target:
         for name, source in layouts.items():
             for copy in (None, True):
                 with self.subTest(f"{name} copy={copy}"):
-                    (entry,) = xb.explain(source, self.name, copy=copy)
+                    (entry,) = xb.explain(source, self.name, device=self.placement, copy=copy)
                     result = self.convert(source, copy=copy)
                     shared = self.pointer(result) == source.ctypes.data
                     self.assertEqual(shared, entry.action == "share")

@@ -35,7 +35,7 @@ class _BufferSource(Source):
             self.facts = _core.NO_EXPORT
 
     def export(self, stream: int | None) -> _core.Tensor:
-        return self._native.lend_for_good() if self.is_claimed else self._native.lend(stream)
+        return (self._native.lend_for_good if self.is_claimed else self._native.lend)(stream)
 
     def prefetch(self) -> None:
         if self._staging is None and (self.facts or not _core.host_can_read(self.info.device)):

@@ -37,8 +37,8 @@ class _Loan:
     def __init__(self, info: _core.TensorInfo, source: Source) -> None:
         self.info = info
         self.is_over = False
-        self._device = devices.by_hardware()[info.device]
-        self.stream = devices.stream(devices.identify(self._device))
+        self.device = devices.by_hardware()[info.device]
+        self.stream = devices.stream(devices.identify(self.device))
         self._lender = source.adapter
         self._guards: weakref.WeakSet[_Guard] = weakref.WeakSet()
         self._stop_watching = source.watch_lender(self._on_lender_gone)
@@ -46,7 +46,7 @@ class _Loan:
 
     def _on_lender_gone(self) -> None:
         # The lender's last reads may still be queued, and a donation must not overtake them.
-        device = devices.identify(self._device)
+        device = devices.identify(self.device)
         reader, compute = self._lender.work_stream(device), devices.compute_stream(device)
         if reader is not None and compute is not None:
             with contextlib.suppress(DeviceError), _core.KeepCurrentDevice():
@@ -74,7 +74,7 @@ class _Loan:
 
     def guard_aliases(self, dying: int) -> None:
         """Guards every array that views this memory, except the one whose id is `dying`."""
-        for array in self._device.client.live_arrays():
+        for array in self.device.client.live_arrays():
             attributes = vars(array)
             if id(array) == dying or _INTERNAL in attributes or self in attributes.get(_GUARDS, ()):
                 continue
@@ -84,12 +84,12 @@ class _Loan:
 
     def _buffer_in(self, array: Any) -> Any:
         sharding = array.sharding
-        if array.dtype.name != self.info.dtype or self._device not in sharding.device_set:
+        if array.dtype.name != self.info.dtype or self.device not in sharding.device_set:
             return None
         if len(sharding.device_set) > 1:
             if sharding.shard_shape(array.shape) != self.info.shape:
                 return None
-            array = next(s.data for s in array.addressable_shards if s.device == self._device)
+            array = next(s.data for s in array.addressable_shards if s.device == self.device)
         is_same = (
             array.shape == self.info.shape and array.unsafe_buffer_pointer() == self.info.address
         )
@@ -104,16 +104,15 @@ class _Guard:
     def __init__(self, loan: _Loan, array: Any, buffer: Any) -> None:
         self._loan = loan
         self._array_id = id(array)
-        self._alias = private.alias(buffer)
-        for internal in private.exported_objects(self._alias):
+        alias = private.alias(buffer)
+        for internal in private.exported_objects(alias):
             setattr(internal, _INTERNAL, True)
-        self._export = private.to_capsule(self._alias, loan.stream)
+        self._export = private.to_capsule(alias, loan.stream)
 
     def lift(self) -> None:
         # Taking it out in one step lets only one thread go on.
         if vars(self).pop("_export", None) is not None:
-            # jaxlib would hold the alias, and so the loan, until its next garbage collection.
-            self._alias.delete()
+            private.release_exports(self._loan.device)
 
     def __del__(self) -> None:
         if self._export is None or sys.is_finalizing():

@@ -96,7 +96,7 @@ def jaxlib() -> Any:
 
 
 def alias(array: Any) -> Any:
-    """Returns another array of the same buffer, which can be deleted apart from `array`."""
+    """Returns another array of the same buffer, whose life does not prolong that of `array`."""
     if jaxlib() is not None:
         return array.clone()
     return jax.make_array_from_single_device_arrays(array.shape, array.sharding, [array])
@@ -105,6 +105,14 @@ def alias(array: Any) -> Any:
 def exported_objects(array: Any) -> tuple[Any, ...]:
     """Returns the arrays that `to_capsule(array)` holds."""
     return (array,) if jaxlib() is not None else (array, array.addressable_data(0))
+
+
+def release_exports(device: jax.Device) -> None:
+    """Lets go of the arrays of dropped exports, which jaxlib holds until it collects garbage."""
+    if jaxlib() is not None:
+        jaxlib().collect_garbage()
+    else:
+        device.memory_stats()  # The cheapest public call that starts by collecting.
 
 
 def retyped_as(array: Any, model: Any) -> Any:

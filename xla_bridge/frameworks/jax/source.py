@@ -133,14 +133,9 @@ class _BufferSource(JaxSource):
             self._export(stream)
 
     def reclaim(self, exported: _core.Tensor) -> tuple[Stream | None, Any]:
-        compute = devices.compute_stream(_streams.device_of(self.info.device))
-        if compute is None:
-            return super().reclaim(exported)
-        # XLA reuses pinned memory as soon as it is freed. An alias holds it, and unlike the export
-        # does not stand in the way of a donation.
-        return compute, private.alias(self._handle) if _core.host_can_read(
-            self.info.device
-        ) else None
+        # XLA reuses device memory in the order of its stream, but pinned memory at once.
+        compute = devices.compute_stream(self.info.device)
+        return super().reclaim(exported) if compute is None else (compute, None)
 
     def is_aliased(self, ledger: _core.LedgerSnapshot) -> bool:
         entries = self.ledger_entries(ledger)
