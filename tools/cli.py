@@ -5,8 +5,8 @@ import os
 import sys
 from collections.abc import Callable, Collection, Sequence
 
-from tools import bench, compiler, environments, fuzz, lint, matrix, package
-from tools.process import CACHE, ROOT, StepError, run, run_stages, say
+from tools import bench, compiler, cuda, environments, fuzz, lint, matrix, package
+from tools.process import CACHE, ROOT, StepError, UnsupportedMachineError, run, run_stages, say
 
 _EXTENSION = ROOT / "xla_bridge" / compiler.EXTENSION
 
@@ -30,14 +30,18 @@ def _build(args: Sequence[str]) -> None:
     environments.pinned_bazel().build_extension(_EXTENSION)
 
 
-def _example(args: Sequence[str]) -> None:
-    """example [NAME [ARGS]]: Run examples/NAME.py (default train_digits); needs no Bazel."""
-    name, *rest = args or ["train_digits"]
-    _choose([name], sorted(path.stem for path in ROOT.glob("examples/[!_]*.py")))
+def _compile_if_stale() -> None:
     if not compiler.is_current(_EXTENSION):
         python = environments.python("build")
         say("Compiling the extension")
         compiler.build_extension(python, _EXTENSION)
+
+
+def _example(args: Sequence[str]) -> None:
+    """example [NAME [ARGS]]: Run examples/NAME.py (default train_digits); needs no Bazel."""
+    name, *rest = args or ["train_digits"]
+    _choose([name], sorted(path.stem for path in ROOT.glob("examples/[!_]*.py")))
+    _compile_if_stale()
     matrix.run_python("main", f"examples/{name}.py", *rest)
 
 
@@ -88,6 +92,20 @@ def _bench(args: Sequence[str]) -> None:
     bench.run_suites(_choose(args, bench.SUITES), write_docs=not args)
 
 
+def _cuda(args: Sequence[str]) -> None:
+    """cuda [PYTEST ARGS | python ARGS]: Run the GPU tests, or Python, on a simulated driver."""
+    try:
+        environments.prefix("cuda")
+    except UnsupportedMachineError as error:
+        say(f"cuda: not run: {error}")
+        return
+    _compile_if_stale()
+    if args and args[0] == "python":
+        cuda.run_python(*args[1:])
+    else:
+        cuda.test(args)
+
+
 def _gpu(args: Sequence[str]) -> None:
     """gpu: Run the GPU tests and benchmark, on this Python's own jax, torch and CuPy."""
     _refuse(args)
@@ -130,6 +148,7 @@ _COMMANDS: dict[str, Callable[[Sequence[str]], None]] = {
     "lint": _lint,
     "format": _format,
     "bench": _bench,
+    "cuda": _cuda,
     "gpu": _gpu,
     "python": _python,
     "bazel": _bazel,
@@ -139,7 +158,7 @@ _COMMANDS: dict[str, Callable[[Sequence[str]], None]] = {
 
 def _help() -> str:
     rows = [(command.__doc__ or "").split(": ", 1) for command in _COMMANDS.values()]
-    table = "\n".join(f"  {usage:<33}{summary}" for usage, summary in rows)
+    table = "\n".join(f"  {usage:<34}{summary}" for usage, summary in rows)
     cache = f"What a command needs is installed in {CACHE}; set XLA_BRIDGE_CACHE to move it."
     return f"usage: ./dev COMMAND\n\n{table}\n\n{cache}"
 

@@ -1,11 +1,13 @@
 """Builds the extension without Bazel, from the sources and flags in bazel/config.bzl."""
 
 import functools
+import hashlib
 import os
 import runpy
 import shlex
 import shutil
 import tempfile
+from collections.abc import Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
@@ -51,6 +53,15 @@ def compile_flags(component: str, python: Path) -> list[str]:
     for package in _inherited(component, "headers"):
         flags += ["-isystem", _include_directory(python, package)]
     return flags
+
+
+def content_hash(files: Iterable[Path]) -> str:
+    """Returns a digest of the names and contents of some of the checkout's files."""
+    digest = hashlib.sha256()
+    for path in sorted(files):
+        digest.update(os.fsencode(path.relative_to(ROOT)))
+        digest.update(hashlib.sha256(path.read_bytes()).digest())
+    return digest.hexdigest()
 
 
 def is_current(extension: Path) -> bool:

@@ -19,6 +19,7 @@ _PJRT_PLUGIN = "xla-cpu-pjrt==0.0.1; platform_machine == 'x86_64'"
 _TESTS = (*_RUN_TIME, "pytest", "absl-py", "hypothesis", _PJRT_PLUGIN)
 _SUITE = (*_TESTS, "scikit-learn", "optax", "safetensors", "jax2torch")
 _BENCHMARKS = ("wrap-torch2jax", "ninja")
+_CUDA_HEADERS = ("nvidia-cuda-runtime==13.0.96", "nvidia-cuda-crt==13.0.88")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -73,6 +74,24 @@ ENVIRONMENTS = {
         pip=(*_TESTS, "torch==2.13.0", "mxnet==1.9.1", "numpy==1.26.4", "jax==0.7.1"),
         machines=("x86_64",),
     ),
+    # Pinned, since the simulated driver knows the arguments of this torch's kernels and the PTX
+    # of this XLA. NVVM supplies libdevice, which XLA links into its kernels.
+    "cuda": Environment(
+        pip=(
+            *_TESTS,
+            *_CUDA_HEADERS,
+            "nvidia-nvvm==13.0.88",
+            "torch==2.14.1",
+            "jax==0.10.2",
+            "jax-cuda13-plugin==0.10.2",
+            "jax-cuda13-pjrt==0.10.2",
+            "optax",
+            "scikit-learn",
+        ),
+        machines=("x86_64",),
+    ),
+    # Lets clang-tidy read the simulated driver without the 6 GB above.
+    "cuda-headers": Environment(pip=_CUDA_HEADERS),
 }
 
 
