@@ -1,12 +1,12 @@
 """The commands of ./dev. Each one's docstring is its line in the help."""
 
 import functools
-import os
+import platform
 import sys
 from collections.abc import Callable, Collection, Sequence
 
-from tools import bench, compiler, cuda, environments, fuzz, lint, matrix, package
-from tools.process import CACHE, ROOT, StepError, UnsupportedMachineError, run, run_stages, say
+from tools import bench, compiler, cuda, environments, fuzz, gpu, lint, matrix, package
+from tools.process import CACHE, ROOT, StepError, UnsupportedMachineError, run_stages, say
 
 _EXTENSION = ROOT / "xla_bridge" / compiler.EXTENSION
 
@@ -107,19 +107,14 @@ def _cuda(args: Sequence[str]) -> None:
 
 
 def _gpu(args: Sequence[str]) -> None:
-    """gpu: Run the GPU tests and benchmark, on this Python's own jax, torch and CuPy."""
-    _refuse(args)
-    if not _EXTENSION.exists():
-        compiler.build_extension(environments.python("build"), _EXTENSION)
-    # Both frameworks share the GPU. Without a driver, JAX skips cuda and the tests skip too.
-    env = {
-        "JAX_PLATFORMS": os.environ.get("JAX_PLATFORMS") or "cuda,cpu",
-        "PJRT_DEVICE": "CPU",
-        "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
-    }
-    tests = "tests/accelerators/test_cuda.py", "tests/frameworks/test_cupy.py"
-    run(sys.executable, "-m", "pytest", *tests, env=env)
-    run(sys.executable, "-m", "benchmarks", "gpu", env=env)
+    """gpu [--prepare | PYTEST ARGS]: Test and benchmark offline, with this Python's frameworks."""
+    if not args or args[0] != "--prepare":
+        gpu.test(args)
+        return
+    _refuse(args[2:])
+    (machine,) = _choose(args[1:], ("x86_64", "aarch64")) if args[1:] else [platform.machine()]
+    _compile_if_stale()
+    gpu.prepare(_EXTENSION, machine)
 
 
 def _python(args: Sequence[str]) -> None:

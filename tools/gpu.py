@@ -1,0 +1,124 @@
+"""The tests and the benchmark on a real GPU, whose machine may have no network.
+
+`prepare` gathers in .gpu/ all that such a machine may lack, and `test` uses nothing else but the
+running Python's own frameworks.
+"""
+
+import math
+import os
+import platform
+import shutil
+import sys
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+from tools import compiler, environments
+from tools.process import ROOT, StepError, Word, output_of, run, say
+
+_KIT = ROOT / ".gpu"
+_PACKAGES = _KIT / "packages"
+_HEADERS = _KIT / "include"
+_EXTENSION = _KIT / compiler.EXTENSION
+_STAMP = _KIT / "extension.stamp"
+
+_PYTHON = "3.12"
+# Besides these, the tests import only pytest, the frameworks and what those depend on.
+_REQUIREMENTS = ("absl-py", "hypothesis", *environments.NANOBIND_BACKEND)
+_GLIBC_MINORS = range(17, 29)
+# Small and short enough to send to, and run on, a machine that is rented by the minute.
+_MAX_MEGABYTES = 60
+_MAX_SECONDS = 8 * 60
+
+
+def _stamp() -> str:
+    """Names what the extension should be built from. File times would not survive copying."""
+    return f"{platform.machine()} {compiler.content_hash(compiler.extension_inputs())}"
+
+
+def _header_directory(package: str) -> Path:
+    return _HEADERS / package
+
+
+def _copy_headers() -> None:
+    for package in compiler.extension_headers():
+        # A distribution's Python.h includes files from elsewhere; conda-forge's does not.
+        python = environments.python(f"python{_PYTHON}" if package == "python" else "build")
+        shutil.copytree(compiler.include_directory(python, package), _header_directory(package))
+    compiler.check_includes(_header_directory)
+
+
+def _unpack_packages(machine: str) -> None:
+    # pip matches these tags exactly, and so needs each of them.
+    tags = ["manylinux2014", *(f"manylinux_2_{minor}" for minor in _GLIBC_MINORS)]
+    environments.pip_install(
+        environments.python("build"),
+        *("--target", _PACKAGES, "--only-binary=:all:", f"--python-version={_PYTHON}"),
+        *(f"--platform={tag}_{machine}" for tag in tags),
+        *_REQUIREMENTS,
+    )
+    if machine == platform.machine():
+        imports = "import absl.testing.parameterized, hypothesis.stateful, nanobind_backend"
+        python = environments.python(f"python{_PYTHON}")
+        run(python, "-B", "-S", "-c", imports, env={"PYTHONPATH": _PACKAGES})
+
+
+def prepare(extension: Path, machine: str) -> None:
+    """Fills .gpu/ for the processor `machine`. `extension` is built from the present sources."""
+    shutil.rmtree(_KIT, ignore_errors=True)
+    _copy_headers()
+    _unpack_packages(machine)
+    shutil.copy(extension, _EXTENSION)
+    _STAMP.write_text(_stamp())
+    megabytes = sum(path.stat().st_size for path in _KIT.rglob("*")) / 1e6
+    if megabytes > _MAX_MEGABYTES:
+        raise StepError(f"{_KIT} holds {megabytes:.0f} MB, and the limit is {_MAX_MEGABYTES}")
+    say(f"Prepared {_KIT} ({megabytes:.0f} MB). Copy it with the checkout, and run ./dev gpu.")
+
+
+def _loads_here() -> bool:
+    """An extension that was built on another machine may need a newer C or C++ library."""
+    try:
+        output_of(sys.executable, "-c", "import ctypes, sys; ctypes.CDLL(sys.argv[1])", _EXTENSION)
+    except StepError:
+        return False
+    return True
+
+
+def _install_extension() -> None:
+    if not _STAMP.exists():
+        raise StepError(f"{_KIT} is not ready. Run ./dev gpu --prepare where there is a network.")
+    if _STAMP.read_text() != _stamp() or not _loads_here():
+        say("Compiling the extension, since the prepared one is for other sources or machines")
+        _STAMP.write_text("")  # An interrupted build must not pass for the old one.
+        compiler.build_with_headers(_header_directory, _EXTENSION)
+        _STAMP.write_text(_stamp())
+    installed = ROOT / "xla_bridge" / compiler.EXTENSION
+    # Writing in place would crash a process that has the old file loaded.
+    installed.unlink(missing_ok=True)
+    shutil.copy(_EXTENSION, installed)
+
+
+def test(pytest_args: Sequence[str]) -> None:
+    """Runs the GPU tests and then the benchmark, and fails if there is no GPU."""
+    start = time.monotonic()
+    _install_extension()
+    path = filter(None, [str(ROOT), os.environ.get("PYTHONPATH"), str(_PACKAGES)])
+    env = {
+        "JAX_PLATFORMS": os.environ.get("JAX_PLATFORMS") or "cuda,cpu",
+        "PJRT_DEVICE": "CPU",
+        "PYTHONPATH": os.pathsep.join(path),
+        "PYTHONUNBUFFERED": "1",  # A run that is stopped still shows how far it got.
+        "XLA_BRIDGE_REQUIRE": "gpu,cupy",
+        "XLA_PYTHON_CLIENT_PREALLOCATE": "false",  # The frameworks share the GPU.
+    }
+
+    def run_module(*args: Word) -> None:
+        seconds_left = max(1, math.ceil(start + _MAX_SECONDS - time.monotonic()))
+        limit = ("timeout", "--foreground", "--verbose", "--kill-after=10", str(seconds_left))
+        run(*limit, sys.executable, "-m", *args, env=env)
+
+    paths = "--override-ini=testpaths=tests/cuda tests/frameworks/test_cupy.py"
+    run_module("pytest", paths, *pytest_args)
+    run_module("benchmarks", "gpu")
+    say(f"Passed in {time.monotonic() - start:.0f} s")
