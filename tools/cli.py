@@ -1,12 +1,12 @@
 """The commands of ./dev. Each one's docstring is its line in the help."""
 
 import functools
-import os
+import platform
 import sys
 from collections.abc import Callable, Collection, Sequence
 
-from tools import bench, compiler, environments, fuzz, lint, matrix, package
-from tools.process import CACHE, ROOT, StepError, run, run_stages, say
+from tools import bench, compiler, cuda, environments, fuzz, gpu, lint, matrix, package
+from tools.process import CACHE, ROOT, StepError, UnsupportedMachineError, run_stages, say
 
 _EXTENSION = ROOT / "xla_bridge" / compiler.EXTENSION
 
@@ -30,14 +30,18 @@ def _build(args: Sequence[str]) -> None:
     environments.pinned_bazel().build_extension(_EXTENSION)
 
 
-def _example(args: Sequence[str]) -> None:
-    """example [NAME [ARGS]]: Run examples/NAME.py (default train_digits); needs no Bazel."""
-    name, *rest = args or ["train_digits"]
-    _choose([name], sorted(path.stem for path in ROOT.glob("examples/[!_]*.py")))
+def _compile_if_stale() -> None:
     if not compiler.is_current(_EXTENSION):
         python = environments.python("build")
         say("Compiling the extension")
         compiler.build_extension(python, _EXTENSION)
+
+
+def _example(args: Sequence[str]) -> None:
+    """example [NAME [ARGS]]: Run examples/NAME.py (default train_digits); needs no Bazel."""
+    name, *rest = args or ["train_digits"]
+    _choose([name], sorted(path.stem for path in ROOT.glob("examples/[!_]*.py")))
+    _compile_if_stale()
     matrix.run_python("main", f"examples/{name}.py", *rest)
 
 
@@ -88,20 +92,29 @@ def _bench(args: Sequence[str]) -> None:
     bench.run_suites(_choose(args, bench.SUITES), write_docs=not args)
 
 
+def _cuda(args: Sequence[str]) -> None:
+    """cuda [PYTEST ARGS | python ARGS]: Run the GPU tests, or Python, on a simulated driver."""
+    try:
+        environments.prefix("cuda")
+    except UnsupportedMachineError as error:
+        say(f"cuda: not run: {error}")
+        return
+    _compile_if_stale()
+    if args and args[0] == "python":
+        cuda.run_python(*args[1:])
+    else:
+        cuda.test(args)
+
+
 def _gpu(args: Sequence[str]) -> None:
-    """gpu: Run the GPU tests and benchmark, on this Python's own jax, torch and CuPy."""
-    _refuse(args)
-    if not _EXTENSION.exists():
-        compiler.build_extension(environments.python("build"), _EXTENSION)
-    # Both frameworks share the GPU. Without a driver, JAX skips cuda and the tests skip too.
-    env = {
-        "JAX_PLATFORMS": os.environ.get("JAX_PLATFORMS") or "cuda,cpu",
-        "PJRT_DEVICE": "CPU",
-        "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
-    }
-    tests = "tests/accelerators/test_cuda.py", "tests/frameworks/test_cupy.py"
-    run(sys.executable, "-m", "pytest", *tests, env=env)
-    run(sys.executable, "-m", "benchmarks", "gpu", env=env)
+    """gpu [--prepare | PYTEST ARGS]: Test and benchmark offline, with this Python's frameworks."""
+    if not args or args[0] != "--prepare":
+        gpu.test(args)
+        return
+    _refuse(args[2:])
+    (machine,) = _choose(args[1:], ("x86_64", "aarch64")) if args[1:] else [platform.machine()]
+    _compile_if_stale()
+    gpu.prepare(_EXTENSION, machine)
 
 
 def _python(args: Sequence[str]) -> None:
@@ -130,6 +143,7 @@ _COMMANDS: dict[str, Callable[[Sequence[str]], None]] = {
     "lint": _lint,
     "format": _format,
     "bench": _bench,
+    "cuda": _cuda,
     "gpu": _gpu,
     "python": _python,
     "bazel": _bazel,
@@ -139,7 +153,7 @@ _COMMANDS: dict[str, Callable[[Sequence[str]], None]] = {
 
 def _help() -> str:
     rows = [(command.__doc__ or "").split(": ", 1) for command in _COMMANDS.values()]
-    table = "\n".join(f"  {usage:<33}{summary}" for usage, summary in rows)
+    table = "\n".join(f"  {usage:<34}{summary}" for usage, summary in rows)
     cache = f"What a command needs is installed in {CACHE}; set XLA_BRIDGE_CACHE to move it."
     return f"usage: ./dev COMMAND\n\n{table}\n\n{cache}"
 
