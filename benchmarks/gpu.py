@@ -25,6 +25,17 @@ def cases() -> Iterator[Case]:
         lambda: xb.to_torch(array),
         {"torch.from_dlpack": lambda: torch.from_dlpack(array)},
     )
+    yield Case(
+        "GPU: snapshot, torch to JAX, 4 KB",
+        lambda: xb.to_jax(tensor, copy=True),
+        {"jax.dlpack": lambda: jnp.copy(jax.dlpack.from_dlpack(tensor))},
+    )
+    pinned = torch.ones(1 << 22).pin_memory()
+    yield Case(
+        "GPU: 16 MB pinned batch to JAX",
+        lambda: xb.to_jax(pinned, device="cuda").block_until_ready(),
+        {"device_put": lambda: jax.device_put(pinned.numpy(), array.device).block_until_ready()},
+    )
     crop = torch.ones(4096, 4160, device="cuda")[:, :4096]
     yield Case(
         "GPU: 64 MB crop to JAX",

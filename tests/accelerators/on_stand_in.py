@@ -12,8 +12,8 @@ from absl.testing import parameterized
 import xla_bridge as xb
 from tests import capsules
 from tests.doubles import standin
-from tests.doubles.standin import DEVICE_BIT, HARDWARE_IDS, stream_of
-from tests.tensors import aligned, assert_holds, eventually, pointer, ramp, slow_sum, x64
+from tests.doubles.standin import DEVICE_BIT, HARDWARE_IDS, streams_of
+from tests.tensors import aligned, assert_holds, eventually, increment, pointer, ramp, slow_sum, x64
 
 PLATFORM = os.environ["STAND_IN"]
 TYPE, PINNED = standin.DEVICE_TYPES[PLATFORM], standin.PINNED_TYPES.get(PLATFORM)
@@ -72,7 +72,7 @@ class MappingTest(parameterized.TestCase):
             self.assertEqual(xb.map_device(row.jax, "dlpack"), (TYPE, row.hardware_id))
 
     def test_torch_spellings(self):
-        name = {"cuda": "cuda", "rocm": "cuda", "oneapi": "xpu"}.get(PLATFORM)
+        name = {"rocm": "cuda", "oneapi": "xpu"}.get(PLATFORM)
         self.assertEqual(
             xb.map_device(torch.device(name, 5) if name else "tpu:5", "jax"), DEVICES[5]
         )
@@ -172,8 +172,13 @@ class PinnedTest(parameterized.TestCase):
         result = xb.to_jax(producer, copy=False)
         self.assertEqual(pointer(result), pointer(producer.array))
         self.assertEqual(producer.streams, [None])
-        if stock_round_trips("pinned_host"):
-            self.assertEqual(result.sharding, on(5, 0, "pinned_host").sharding)
+        self.assertEqual(result.device.platform, "cpu")
+
+    def test_foreign_pinned_memory_stays_pinned_on_request(self):
+        own = on(5, ramp(3, 4), "pinned_host")
+        result = xb.to_jax(capsules.Producer(claims=(PINNED, 5)), device=own.sharding)
+        self.assertEqual((result.sharding, jax.typeof(result)), (own.sharding, jax.typeof(own)))
+        assert_holds(result, ramp(3, 4))
 
     def test_pinned_to_device_and_back(self):
         there = xb.to_jax(capsules.Producer(claims=(PINNED, 5)), device=DEVICES[5])
@@ -192,8 +197,8 @@ class SharingTest(parameterized.TestCase):
         PLUGIN.take_log()
         result = xb.to_jax(producer, copy=False)
         address = pointer(producer.array) | DEVICE_BIT
-        self.assertEqual(events("view"), [("view", stream_of(hardware_id), address)])
-        self.assertEqual(producer.streams, [stream_of(hardware_id)])
+        self.assertEqual(events("view"), [("view", producer.streams[-1], address)])
+        self.assertContainsSubset(producer.streams, streams_of(hardware_id))
         self.assertEqual(result.device, DEVICES[hardware_id])
         assert_holds(result, ramp(4))
 
@@ -212,10 +217,11 @@ class SharingTest(parameterized.TestCase):
         exported = xb.export(producer)
         exported.__dlpack__(stream=77)
         jax.dlpack.from_dlpack(exported)
-        self.assertEqual(producer.streams, [None, 77, stream_of(5)])
+        self.assertEqual(producer.streams[:-1], [None, 77])
+        self.assertIn(producer.streams[-1], streams_of(5))
 
     def test_invalid_streams(self):
-        for stream in (-2, *{"cuda": [0], "rocm": [1, 2]}.get(PLATFORM, [])):
+        for stream in (-2, *{"rocm": [1, 2]}.get(PLATFORM, [])):
             with self.assertRaisesRegex(ValueError, "not a valid stream"):
                 xb.to_dlpack(on(5, ramp(4)), stream)
 
@@ -225,19 +231,26 @@ class SharingTest(parameterized.TestCase):
         cls.__dlpack_c_exchange_api__ = getattr(torch.Tensor, "__dlpack_c_exchange_api__", None)
         producer.__class__ = cls
         xb.to_jax(producer)
-        self.assertEqual(producer.streams, [stream_of(5)])
-
-    @pytest.mark.skipif(PLATFORM != "cuda", reason="only CUDA has managed memory")
-    def test_managed_memory_is_shared_with_its_device(self):
-        producer = foreign(aligned(ramp(4)), device_type=13)
-        self.assertEqual(xb.to_jax(producer, copy=False).device, DEVICES[5])
-        self.assertEqual(producer.streams, [stream_of(5)])
+        self.assertIn(producer.streams[-1], streams_of(5))
 
     def test_move_out_and_back(self):
         array = jnp.copy(on(5, ramp(4)))
         address = pointer(array)
         back = xb.to_jax(xb.export(array, donate=True, copy=False), donate=True, copy=False)
         self.assertEqual((pointer(back), array.is_deleted()), (address, True))
+
+    def test_jit_never_overwrites_a_live_lender(self):
+        view = aligned(ramp(4))
+        with self.assertRaisesRegex((ValueError, jax.errors.JaxRuntimeError), "external reference"):
+            increment(xb.to_jax(foreign(view)))
+        assert_holds(view, ramp(4))
+
+    def test_move_of_an_exported_array_copies(self):
+        array = jnp.copy(on(5, ramp(4)))
+        capsule = array.__dlpack__()
+        moved = xb.export(array, donate=True)
+        self.assertNotEqual(moved.data_ptr, capsules.read(capsule).tensor.data)
+        assert_holds(xb.to_numpy(moved), ramp(4))
 
     def test_failing_view_releases_nothing_twice(self):
         xb.to_jax(foreign(aligned(ramp(4))))

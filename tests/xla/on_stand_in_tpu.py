@@ -1,10 +1,12 @@
 """torch_xla and JAX, both on the stand-in plugin posing as a TPU."""
 
 import jax
+import jax.extend.backend
 import pytest
 import torch
 import torch_xla
 import torch_xla.runtime as xr
+from jax._src import xla_bridge
 from torch_xla._internal import tpu
 from torch_xla.experimental import plugins
 
@@ -27,6 +29,23 @@ plugins.use_dynamic_plugins()
 plugins.register_plugin("CPU_STANDIN", _Plugin())
 xr.set_device_type("CPU_STANDIN")
 tpu._get_metadata = lambda key: pytest.fail(f"torch_xla asked for the cloud's {key}")
+
+
+def test_torch_xla_opens_the_tpu_before_jax_does():
+    """It is the first test, so neither has started yet."""
+    started, start_jax = [], jax.extend.backend.backends
+
+    def backends():
+        started.append(
+            (torch_xla._XLAC._xla_runtime_is_initialized(), xla_bridge.backends_are_initialized())
+        )
+        return start_jax()
+
+    assert not torch_xla._XLAC._xla_runtime_is_initialized()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(jax.extend.backend, "backends", backends)
+        xb.to_jax(torch.ones(4))
+    assert started[0] == (True, False)
 
 
 @pytest.mark.parametrize("index", range(4))

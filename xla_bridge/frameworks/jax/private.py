@@ -216,7 +216,9 @@ def _put(extension: Any, host: Any, sharding: jax.sharding.Sharding) -> Any:
 
 def copy_in(host: Any, sharding: jax.sharding.Sharding) -> Any:
     """Returns a copy of a NumPy array in JAX's own memory on one device, and reads it no more."""
-    if jaxlib() is not None:
+    device: Any = next(iter(sharding.device_set))
+    # An array in other memory has another type, which only device_put knows.
+    if jaxlib() is not None and sharding.memory_kind == device.default_memory().kind:
         array = _put(jaxlib(), host, sharding)
         # Otherwise it holds the source until its next call.
         jaxlib().collect_garbage()
@@ -225,7 +227,6 @@ def copy_in(host: Any, sharding: jax.sharding.Sharding) -> Any:
     host = host.copy()
     with eagerly():
         array = jax.device_put(host, sharding)
-        device: Any = next(iter(sharding.device_set))
         if device.platform == "cpu" and array.unsafe_buffer_pointer() == host.ctypes.data:
             array = jax.device_put(jax.numpy.copy(array), sharding)
         return array
