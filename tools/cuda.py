@@ -174,11 +174,12 @@ def test(pytest_args: Sequence[str]) -> None:
         return
     _built()
     both = "cuda,cpu"
-    stages = {"cuda": functools.partial(_pytest, JAX_PLATFORMS=both)}
-    if (ROOT / "tests/cuda").is_dir():
-        again = functools.partial(_pytest, "tests/cuda")
-        stages["cuda with no CPU backend"] = functools.partial(again, JAX_PLATFORMS="cuda")
-        stages["cuda with public APIs"] = functools.partial(
-            again, JAX_PLATFORMS=both, XLA_BRIDGE_PRIVATE_APIS="0"
-        )
-    run_stages(stages)
+    run_stages(
+        {
+            "cuda": lambda: _pytest(JAX_PLATFORMS=both),
+            "cuda with no CPU backend": lambda: _pytest("tests/cuda", JAX_PLATFORMS="cuda"),
+            "cuda with public APIs": lambda: _pytest(
+                "tests/cuda", JAX_PLATFORMS=both, XLA_BRIDGE_PRIVATE_APIS="0"
+            ),
+        }
+    )
