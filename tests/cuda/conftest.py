@@ -1,3 +1,5 @@
+import itertools
+
 import jax.extend.backend  # noqa: F401
 import pytest
 import torch
@@ -22,6 +24,15 @@ def _warmed_up():
 def _idle_gpus(_warmed_up):
     torch.cuda.set_device(0)
     gpu.settle()
+
+
+_numbers = itertools.count(100, 10)
+
+
+@pytest.fixture
+def number():
+    """A value that no earlier test has left in freed memory, where an early read would find it."""
+    return next(_numbers)
 
 
 @pytest.fixture(params=[0, pytest.param(1, marks=gpu.needs_two)], ids=["gpu0", "gpu1"])

@@ -91,7 +91,7 @@ def test_move_with_no_copy_follows_a_dropped_loan():
     array = gpu.array(1)
     keep_busy(torch.cuda.current_stream())
     seen = xb.to_torch(array).clone()
-    with gpu.on_stream("side"):
+    with torch.cuda.stream(torch.cuda.Stream()):
         xb.to_torch(array, donate=True, copy=False).fill_(-5)
     assert value(seen) == 1
 

@@ -19,10 +19,10 @@ def being_filled(stream, number):
     return tensor.fill_(number)
 
 
-def being_computed(index):
-    ones = gpu.array(1, index)
+def being_computed(index, number):
+    one_less = gpu.array(number - 1, index)
     keep_busy(jax_stream(index))
-    return plus_one(ones)
+    return plus_one(one_less)
 
 
 @pytest.mark.parametrize("options", [{}, {"copy": True}, {"donate": True}], ids=str)
@@ -40,8 +40,8 @@ def test_strided_tensor_is_copied_after_its_producer(stream):
 
 
 @pytest.mark.parametrize("options", [{}, {"copy": True}, {"donate": True}], ids=str)
-def test_torch_waits_for_a_slow_jax_producer(stream, index, options):
-    assert value(xb.to_torch(being_computed(index), **options).clone()) == 2
+def test_torch_waits_for_a_slow_jax_producer(stream, index, options, number):
+    assert value(xb.to_torch(being_computed(index, number), **options).clone()) == number
 
 
 def test_torch_does_not_reuse_a_dropped_loan_that_jax_has_yet_to_read(stream, index):
@@ -148,17 +148,17 @@ def test_snapshot_of_a_producer_with_an_unknown_stream_is_finished():
 
 @gpu.needs_two
 @pytest.mark.parametrize(("source", "target"), [(0, 1), (1, 0)])
-def test_transfers_between_gpus_are_ordered_at_both_ends(source, target):
+def test_transfers_between_gpus_are_ordered_at_both_ends(source, target, number):
     tensor = being_filled(torch.cuda.current_stream(source), 7)
     keep_busy(jax_stream(target), 0.4)
     array = xb.to_jax(tensor, device=f"cuda:{target}")
     tensor.fill_(-5)
     assert (value(array), array.device) == (7, gpu.device(target))
 
-    array = being_computed(source)
+    array = being_computed(source, number)
     keep_busy(torch.cuda.current_stream(target), 0.4)
     tensor = xb.to_torch(array, device=f"cuda:{target}")
-    assert (value(step(array)), value(tensor), tensor.device.index) == (3, 2, target)
+    assert (value(step(array)), value(tensor), tensor.device.index) == (number + 1, number, target)
 
 
 @gpu.needs_two
@@ -191,13 +191,13 @@ def test_borrow_of_a_producer_with_an_unknown_stream_waits_on_the_host():
 
 @pytest.mark.parametrize("source", ["torch", "jax"])
 @pytest.mark.parametrize("copy", [None, True])
-def test_export_is_ready_on_each_consumers_stream(index, source, copy):
+def test_export_is_ready_on_each_consumers_stream(index, source, copy, number):
     xb.export(gpu.array(index=index), copy=True)
     with gpu.on_stream("side", index) as side:
-        producer = being_filled(side, 2) if source == "torch" else being_computed(index)
+        producer = being_filled(side, number) if source == "torch" else being_computed(index, number)
         exported = xb.export(producer, copy=copy)
     with torch.cuda.device(index), gpu.on_stream("side", index):
-        assert value(torch.from_dlpack(exported).clone()) == 2
+        assert value(torch.from_dlpack(exported).clone()) == number
 
 
 def test_export_follows_later_writes_of_its_source():
@@ -209,10 +209,10 @@ def test_export_follows_later_writes_of_its_source():
 
 
 @pytest.mark.parametrize("source", ["torch", "jax", "export"])
-def test_capsule_with_no_stream_holds_finished_values(source):
+def test_capsule_with_no_stream_holds_finished_values(source, number):
     reader = torch.cuda.Stream()
     with gpu.on_stream("side") as side:
-        producer = being_computed(0) if source == "jax" else being_filled(side, 2)
+        producer = being_computed(0, number) if source == "jax" else being_filled(side, number)
         if source != "export":
             capsule = xb.to_dlpack(producer)
         else:
@@ -220,7 +220,7 @@ def test_capsule_with_no_stream_holds_finished_values(source):
     if source == "export":
         capsule = producer.__dlpack__()
     with torch.cuda.stream(reader):
-        assert value(torch.from_dlpack(capsule).clone()) == 2
+        assert value(torch.from_dlpack(capsule).clone()) == number
 
 
 def test_capsule_with_no_stream_waits_for_a_producer_that_only_orders_the_default_one():

@@ -10,6 +10,7 @@ from tests.cuda import gpu
 from tests.cuda.gpu import SIZE, jax_stream, keep_busy, plus_one, value
 from tests.doubles.cuda import control
 from tests.tensors import assert_holds, pointer, ramp
+from xla_bridge import _streams
 
 pytestmark = pytest.mark.gpu
 
@@ -62,14 +63,16 @@ def test_pinned_memory_on_request(index, private_apis):
 
 @pytest.mark.parametrize("target", ["jax", "torch"])
 @pytest.mark.parametrize("copy", [None, True])
-def test_buffer_may_be_refilled_after_its_upload(index, target, copy):
+def test_buffer_may_be_refilled_after_its_upload(index, target, copy, number):
     buffer, results = pinned(), []
     keep_busy(jax_stream(index))
     keep_busy(torch.cuda.current_stream(index))
-    for batch in range(3):
+    keep_busy(torch.cuda.ExternalStream(_streams.own((2, index), "uploads").handle, index))
+    batches = [number, number + 1, number + 2]
+    for batch in batches:
         results.append(xb.convert(buffer.fill_(batch), target, device=f"cuda:{index}", copy=copy))
     buffer.fill_(-5)
-    assert [value(result) for result in results] == [0, 1, 2]
+    assert [value(result) for result in results] == batches
 
 
 def test_upload_waits_for_no_queued_step():

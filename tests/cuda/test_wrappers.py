@@ -79,11 +79,11 @@ def test_wrap_jax_has_the_gradient_of_its_twin(stream, index):
     torch.testing.assert_close((y.cpu(), gradient.cpu()), (host**3, 3 * host**2))
 
 
-def test_wrap_jax_is_ordered_with_its_callers_writes(stream, index):
+@pytest.mark.parametrize("slow", ["torch", "jax"])
+def test_wrap_jax_is_ordered_with_its_callers_writes(stream, index, slow, number):
     wrapped, x = xb.wrap_jax(lambda a: a + 1), gpu.tensor(0, index)
     wrapped(x)
-    keep_busy(stream, 0.1)
-    keep_busy(jax_stream(index), 0.3)
-    y = wrapped(x.fill_(7))
+    keep_busy(stream if slow == "torch" else jax_stream(index))
+    y = wrapped(x.fill_(number))
     x.fill_(-5)
-    assert value(y) == 8
+    assert value(y) == number + 1
