@@ -20,6 +20,7 @@ _storage_use_count = _find(torch._C, "_storage_Use_Count")
 _use_count = _find(torch.Tensor, "_use_count")
 _has_base = _find(torch.Tensor, "_base") is not None
 _has_version = _find(torch.Tensor, "_version") is not None
+_pytree_nodes = _find(_find(torch.utils, "_pytree"), "SUPPORTED_NODES") or {}
 
 # Skips the Python wrapper's checks of a capsule.
 from_capsule: Callable[[Any], torch.Tensor] = _find(torch._C, "_from_dlpack") or from_dlpack
@@ -51,3 +52,8 @@ def base(tensor: torch.Tensor) -> torch.Tensor | None:
 
 def version(tensor: torch.Tensor) -> int | None:
     return tensor._version if _has_version and not tensor.is_inference() else None
+
+
+def pytree_node(cls: type) -> Any:
+    """Returns how torch's pytrees flatten and rebuild `cls`, if they do and torch says."""
+    return _pytree_nodes.get(cls)
