@@ -28,7 +28,7 @@ from xla_bridge._ledger import donation_blockers, stats
 from xla_bridge._protocol import Tensor, export, from_dlpack, to_dlpack
 from xla_bridge._registry import register_framework
 from xla_bridge._shards import from_shards, shards, to_dtensor
-from xla_bridge._wrap import wrap_jax, wrap_torch
+from xla_bridge._wrap import wrap_jax, wrap_jax_module, wrap_torch
 
 __version__ = "0.1.0"
 
@@ -66,5 +66,6 @@ __all__ = [
     "to_torch_xla",
     "uninstall",
     "wrap_jax",
+    "wrap_jax_module",
     "wrap_torch",
 ]

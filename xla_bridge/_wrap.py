@@ -5,7 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+from xla_bridge._uncompiled import uncompiled
+
 if TYPE_CHECKING:
+    import torch
+
     from xla_bridge._gradients.torch_in_jax import WrappedTorch
 
 
@@ -33,17 +37,41 @@ def wrap_torch(fn: Callable[..., Any], *, result_shape: Any = None) -> WrappedTo
     return WrappedTorch(fn, result_shape)
 
 
+@uncompiled
 def wrap_jax(fn: Callable[..., Any]) -> Callable[..., Any]:
     """Returns a JAX function as a function of torch or torch_xla tensors, with autograd.
 
         loss = xb.wrap_jax(jax_loss)(logits, labels)
         loss.backward()
 
-    Both passes are compiled, and derivatives of any order, `torch.func.grad`, `jvp` and `vmap`
-    work. Arguments and results are pytrees. Tensors reach `fn` as JAX arrays over the same memory,
-    JAX and NumPy arrays as constants of the call, and any other leaf is static. With a float64 or
-    complex128 tensor among the arguments, `fn` runs in x64 mode.
+    Both passes are compiled. Derivatives of any order and mode work, as do `torch.func`,
+    `torch.compile` and `torch.export`, and on torch_xla the call joins the lazy graph. Arguments
+    and results are trees. Tensors reach `fn` as JAX arrays over the same memory, JAX and NumPy
+    arrays as constants of the call, and any other leaf is static. With a float64 or complex128
+    tensor among the arguments, `fn` runs in x64 mode.
     """
-    from xla_bridge._gradients import jax_in_torch
+    from xla_bridge._gradients.jax_in_torch import WrappedJax
 
-    return jax_in_torch.wrap(fn)
+    return WrappedJax(fn)
+
+
+# A pickled wrapper names this function, and must outlast a move of it.
+wrap_jax.__module__ = "xla_bridge"
+
+
+def wrap_jax_module(model: Any, params: Any = None) -> torch.nn.Module:
+    """Returns a JAX model as an `nn.Module`, whose parameters and buffers are copies of its arrays.
+
+        module = xb.wrap_jax_module(nnx_or_equinox_model)
+        module = xb.wrap_jax_module(linen_model.apply, variables)
+        optimizer = torch.optim.Adam(module.parameters())
+
+    Each call updates running statistics and PRNG state, and `train()` and `eval()` reach the model.
+
+    Args:
+        model: A callable pytree, or a pure function whose first argument is `params`.
+        params: The function's parameters, or the `eqx.nn.State` of an Equinox model that has one.
+    """
+    from xla_bridge._gradients.jax_modules import JaxModule
+
+    return JaxModule(model, params)

@@ -1,5 +1,10 @@
 """JAX functions inside torch's autograd, held against the same functions written natively."""
 
+import copy
+import dataclasses
+import gc
+import pickle
+import weakref
 from types import SimpleNamespace
 
 import jax
@@ -7,8 +12,10 @@ import jax.numpy as jnp
 import numpy as np
 import torch
 from absl.testing import parameterized
+from torch.utils.checkpoint import checkpoint
 
 import xla_bridge as xb
+from tests import processes
 
 
 def in_torch(w, x):
@@ -16,6 +23,27 @@ def in_torch(w, x):
 
 
 wrapped = xb.wrap_jax(lambda w, x: jnp.tanh(x @ w))
+
+
+@xb.wrap_jax
+def decorated(x):
+    return -x
+
+
+@dataclasses.dataclass
+class Output:
+    value: object
+    note: object
+
+
+class Scale:
+    def __init__(self, factor):
+        self.factor = factor
+
+    def __call__(self, x):
+        return x * self.factor
+
+    in_torch = xb.wrap_jax(__call__)
 
 
 def operands(dtype=torch.float32):
@@ -136,3 +164,154 @@ class WrapJaxTest(parameterized.TestCase):
     def test_integer_that_does_not_fit_raises(self):
         with self.assertRaises(xb.NarrowingError):
             xb.wrap_jax(jnp.negative)(torch.tensor([2**40]))
+
+    def test_numpy_argument_is_narrowed_with_the_check(self):
+        add = xb.wrap_jax(lambda x, ids: x + ids)
+        self.assertEqual(add(torch.ones(1), ids=np.array([7])).item(), 8)
+        with self.assertRaises(xb.NarrowingError) as raised:
+            add(torch.ones(1), ids=np.array([2**40 + 1]))
+        self.assertIn("kwargs['ids']", raised.exception.__notes__[0])
+        self.assertEqual(add(torch.ones(1).double(), np.array([2**40])).item(), 2**40 + 1)
+
+    def test_later_write_to_a_numpy_argument_does_not_reach_the_backward_pass(self):
+        x, factor = torch.ones(1, requires_grad=True), np.float32([3])
+        result = xb.wrap_jax(jnp.multiply)(x, factor)
+        factor[0] = 5
+        self.assertEqual(torch.autograd.grad(result, x)[0].item(), 3)
+
+    @parameterized.parameters("value", "backward", "func_grad", "vmap", "jvp")
+    def test_keys_go_in_and_come_out(self, name):
+        def noisy(w, x, key):
+            key, drawn = jax.random.split(key)
+            return key, jnp.tanh(x @ w) * jax.random.normal(drawn)
+
+        key, keys = jax.random.key(3), []
+        expected, drawn = jax.random.split(key)
+
+        def ours(w, x):
+            new, result = xb.wrap_jax(noisy)(w, x, key)
+            keys.append(new)
+            return result
+
+        torch.testing.assert_close(
+            TRANSFORMS[name](ours)(*operands()),
+            TRANSFORMS[name](lambda w, x: in_torch(w, x) * float(jax.random.normal(drawn)))(
+                *operands()
+            ),
+        )
+        self.assertEqual(keys, [expected])
+
+    def test_trees_keep_their_order_and_types(self):
+        def function(batch):
+            return {"z": Output(batch.value * 2, "label"), "a": list(batch.note)}
+
+        result = xb.wrap_jax(function)(Output(torch.ones(()), {"y": None, "x": None}))
+        self.assertEqual(list(result.items()), [("z", Output(2, "label")), ("a", ["y", "x"])])
+
+    def test_result_that_hides_an_array_is_refused(self):
+        with self.assertRaisesRegex(TypeError, r"result\[0\]: a SimpleNamespace .* at \.y"):
+            xb.wrap_jax(lambda x: [SimpleNamespace(y=x)])(torch.ones(1, requires_grad=True))
+
+    @parameterized.parameters(copy.deepcopy, lambda f: pickle.loads(pickle.dumps(f)))
+    def test_wrapper_is_copied_with_its_function(self, duplicate):
+        function = Scale(2)
+        twin = duplicate(xb.wrap_jax(function))
+        function.factor = 5
+        self.assertEqual(twin(torch.ones(())).item(), 2)
+        self.assertIs(duplicate(decorated), decorated)
+
+    def test_pickle_names_only_public_things(self):
+        pickled = pickle.dumps(xb.wrap_jax(Scale(2)))
+        self.assertIn(b"xla_bridge", pickled)
+        self.assertNotIn(b"xla_bridge.", pickled)
+
+    def test_wrapper_binds_as_a_method(self):
+        self.assertEqual(Scale(3).in_torch(torch.ones(())).item(), 3)
+
+    def test_exit_is_clean_with_a_backward_pass_to_come(self):
+        processes.run_code("""
+            import jax, torch, xla_bridge as xb
+
+            step = xb.wrap_jax(lambda x, key: (jax.numpy.tanh(x @ x), jax.random.split(key)[0]))
+            x, key = torch.ones(500, 500, requires_grad=True), jax.random.key(0)
+            for _ in range(5):
+                x, key = step(x, key)
+        """)
+
+
+def counting(runs):
+    """Returns a wrapped function that adds to `runs` each time that its forward pass runs."""
+
+    def exponential(x):
+        def count(a):
+            runs.append(None)
+            return np.float32(a)
+
+        return jnp.exp(x * jax.pure_callback(count, jax.ShapeDtypeStruct((), np.float32), 2.0))
+
+    return xb.wrap_jax(exponential)
+
+
+class SavedValuesTest(parameterized.TestCase):
+    def test_first_order_step_runs_the_forward_pass_once(self):
+        runs, x = [], torch.zeros(2, requires_grad=True)
+        result = counting(runs)(x).sum()
+        for _ in range(2):
+            self.assertEqual(torch.autograd.grad(result, x, retain_graph=True)[0].tolist(), [2, 2])
+        self.assertLen(runs, 1)
+
+    def test_checkpoint_drops_what_was_saved_and_recomputes_it(self):
+        runs, x = [], torch.zeros(2, requires_grad=True)
+        checkpoint(counting(runs), x, use_reentrant=False).sum().backward()
+        self.assertEqual((x.grad.tolist(), len(runs)), ([2, 2], 2))
+
+    def test_saved_values_go_with_the_graph_and_inputs_are_not_copied(self):
+        (w, x), saved = operands(), []
+
+        def pack(tensor):
+            saved.append((weakref.ref(tensor), tensor.shape))
+            return tensor
+
+        gc.disable()
+        self.addCleanup(gc.enable)
+        with torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
+            result = wrapped(w, x)
+        self.assertEqual([shape for _, shape in saved].count(w.shape), 1)
+        residuals = [reference for reference, _ in saved[2:]]
+        self.assertEqual({reference() is None for reference in residuals}, {False})
+        del result
+        self.assertEqual({reference() is None for reference in residuals}, {True})
+
+    def test_unused_result_adds_no_nan(self):
+        x = torch.zeros(1, requires_grad=True)
+        xb.wrap_jax(lambda x: (x * 2, jnp.sqrt(x)))(x)[0].backward()
+        self.assertEqual(x.grad.item(), 2)
+
+    def test_function_without_a_derivative_has_a_value(self):
+        def doubled(x):
+            return jax.lax.while_loop(lambda x: x < 5, lambda x: x * 2, x)
+
+        result = xb.wrap_jax(doubled)(torch.ones((), requires_grad=True))
+        self.assertEqual(result.item(), 8)
+        with self.assertRaisesRegex(ValueError, "while_loop"):
+            result.backward()
+
+    @parameterized.parameters("custom_vjp", "scan", "checkpoint", "cond", "random")
+    def test_gradient_is_jaxs_own(self, name):
+        clipped = jax.custom_vjp(jnp.sin)
+        clipped.defvjp(lambda x: (jnp.sin(x), x), lambda x, g: (jnp.clip(g * x, -0.1, 0.1),))
+
+        def drop(x):
+            return x * jax.random.bernoulli(jax.random.key(x.argmax()), 0.5, x.shape)
+
+        function = {
+            "custom_vjp": clipped,
+            "scan": lambda x: jax.lax.scan(lambda c, row: (jnp.sin(c * row), c), x[0], x)[1],
+            "checkpoint": jax.checkpoint(lambda x: jnp.sin(jnp.sin(x))),
+            "cond": lambda x: jax.lax.cond(x.sum() > 0, jnp.sin, jnp.exp, x),
+            "random": lambda x: jax.checkpoint(drop)(x) ** 2,
+        }[name]
+        x = operands()[1]
+        xb.wrap_jax(function)(x).sum().backward()
+        expected = jax.jit(jax.grad(lambda x: function(x).sum()))(x.detach().numpy())
+        np.testing.assert_allclose(x.grad, expected, atol=1e-6)

@@ -18,7 +18,7 @@ def run_cases(name, **environment):
 
 
 @pytest.mark.parametrize("private_apis", ["1", "0"])
-@pytest.mark.parametrize("cases", ["on_cpu", "in_spmd_mode"])
+@pytest.mark.parametrize("cases", ["on_cpu", "in_spmd_mode", "in_lazy_graph"])
 def test_torch_xla(cases, private_apis):
     run_cases(cases, XLA_BRIDGE_PRIVATE_APIS=private_apis)
 

@@ -40,9 +40,9 @@ def eagerly() -> Iterator[None]:
         yield
 
 
-def enable_x64() -> Any:
+def enable_x64(enabled: bool = True) -> Any:
     home: Any = jax if hasattr(jax, "enable_x64") else jax.experimental
-    return home.enable_x64(True)
+    return home.enable_x64(enabled)
 
 
 def _no_mesh() -> Any:

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.autograd import forward_ad
 from torch.utils.dlpack import from_dlpack
 
 from xla_bridge._adapter import PRIVATE_APIS
@@ -20,10 +21,16 @@ _storage_use_count = _find(torch._C, "_storage_Use_Count")
 _use_count = _find(torch.Tensor, "_use_count")
 _has_base = _find(torch.Tensor, "_base") is not None
 _has_version = _find(torch.Tensor, "_version") is not None
+_has_dual_level = _find(forward_ad, "_current_level") is not None
 _pytree_nodes = _find(_find(torch.utils, "_pytree"), "SUPPORTED_NODES") or {}
 
 # Skips the Python wrapper's checks of a capsule.
 from_capsule: Callable[[Any], torch.Tensor] = _find(torch._C, "_from_dlpack") or from_dlpack
+
+# Whether a function of torch.func, such as grad or vmap, may be at work on this thread.
+may_be_transforming: Callable[[], bool] = _find(torch._C, "_are_functorch_transforms_active") or (
+    lambda: True
+)
 
 
 # These two count references in C++, and return None if torch will not say.
@@ -57,3 +64,20 @@ def version(tensor: torch.Tensor) -> int | None:
 def pytree_node(cls: type) -> Any:
     """Returns how torch's pytrees flatten and rebuild `cls`, if they do and torch says."""
     return _pytree_nodes.get(cls)
+
+
+def is_wrapped_by_transform(tensor: torch.Tensor) -> bool:
+    """Whether `tensor` is one of those with which torch.func follows a derivative or a batch."""
+    return torch.func.debug_unwrap(tensor, recurse=False) is not tensor
+
+
+def in_forward_mode() -> bool:
+    """Whether any tensor may have a tangent."""
+    if _has_dual_level:
+        return forward_ad._current_level >= 0
+    try:
+        # torch allows one level at a time.
+        with forward_ad.dual_level():
+            return False
+    except RuntimeError:
+        return True

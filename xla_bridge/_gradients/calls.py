@@ -1,0 +1,106 @@
+"""A kernel with its constants, run on tensors: on their memory, or on their shapes alone."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import torch
+
+from xla_bridge import _streams, frameworks
+from xla_bridge._adapter import device_caches
+from xla_bridge._gradients.kernels import Kernel, Layout, Results
+from xla_bridge._routes import ROUTES, Route, route_to
+from xla_bridge.frameworks import numpy as numpy_framework
+from xla_bridge.frameworks.jax.private import backends
+from xla_bridge.frameworks.torch.source import DTYPES
+
+
+@functools.cache
+def _to_jax() -> Route:
+    return route_to(frameworks.named("jax").variant(secures_loans=False, guards_lenders=False))
+
+
+device_caches.append(_to_jax.cache_clear)
+
+
+def struct_of(shape: Sequence[Any], dtype: torch.dtype) -> jax.ShapeDtypeStruct:
+    """Returns what JAX sees of such a tensor. A symbolic size is fixed at its present value."""
+    wide = numpy_framework.DTYPES[str(dtype).removeprefix("torch.")]
+    return jax.ShapeDtypeStruct(tuple(map(int, shape)), jax.dtypes.canonicalize_dtype(wide))
+
+
+@_streams.keeping_current_device
+def snapshot(array: np.ndarray[Any, Any]) -> np.ndarray[Any, Any]:
+    """Returns a copy of a NumPy argument, in the dtype that JAX will give it.
+
+    The backward pass reads it again, and nothing counts the writes to a NumPy array. It stays a
+    NumPy array so that `jit` puts it on the tensors' device.
+    """
+    if jax.dtypes.canonicalize_dtype(array.dtype) == array.dtype:
+        return array.copy()
+    return np.array(_to_jax()(array, None, None, False, "K", "check"))
+
+
+class Call:
+    """What a call needs besides its tensors. Running it fills in the rest of its results.
+
+    Attributes:
+        layout: Of the latest run.
+        keys: The PRNG keys among its results.
+    """
+
+    __slots__ = ("constants", "kernel", "keys", "layout")
+    layout: Layout
+    keys: list[Any]
+
+    def __init__(self, kernel: Kernel, constants: list[Any]) -> None:
+        self.kernel = kernel
+        self.constants = constants
+
+    @_streams.keeping_current_device
+    def run(self, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        """Returns the results as tensors that nothing else reaches."""
+        target = "torch"
+        if any(tensor.is_xla for tensor in tensors):
+            from xla_bridge._gradients import lazy_graph
+
+            if (joined := lazy_graph.join(self.kernel, self.constants, tensors)) is not None:
+                self.keys, self.layout = [], joined[1]
+                return joined[0]
+            target = "torch_xla"
+        with self.kernel.precision():
+            arrays = _to_jax()(list(tensors), None, None, False, "K", "check")
+            outputs, self.keys, self.layout = self.kernel.compiled(self.constants, arrays)
+            # jit may hand an argument back, or one array twice.
+            seen = set(map(id, (*arrays, *self.constants)))
+            for i, output in enumerate(outputs):
+                if id(output) in seen:
+                    outputs[i] = jnp.copy(output)
+                seen.add(id(output))
+        if self.keys and not outputs:
+            jax.block_until_ready(self.keys)
+        # Taking the results waits for the call, so the inputs are free again after it.
+        results: list[torch.Tensor] = ROUTES[target](outputs, None, None, False, "K", "check")
+        return results
+
+    @_streams.keeping_current_device
+    def infer(self, inputs: Sequence[tuple[Sequence[Any], torch.dtype]]) -> Results:
+        """Returns the results for inputs of these shapes and dtypes, as shapes."""
+        backends()
+        with self.kernel.precision():
+            structs = [struct_of(*each) for each in inputs]
+            results: Results = self.kernel.compiled.eval_shape(self.constants, structs)
+        self.keys, self.layout = results.keys, results.layout
+        return results
+
+    def run_without_data(self, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        """Returns uninitialized tensors in the place of those that `run` would return."""
+        shapes = self.infer([(tensor.shape, tensor.dtype) for tensor in tensors]).arrays
+        devices = (tensor.device for tensor in tensors if tensor.device.type != "cpu")
+        device = next(devices, torch.device("cpu"))
+        return [torch.empty(s.shape, dtype=DTYPES[s.dtype.name], device=device) for s in shapes]

@@ -1,0 +1,246 @@
+"""A JAX model as an `nn.Module`.
+
+Neither Flax nor Equinox is imported: whoever has one of their models has imported them already.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import inspect
+import sys
+from collections.abc import Callable, Mapping
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import torch
+
+from xla_bridge._gradients.jax_in_torch import WrappedJax
+from xla_bridge._gradients.kernels import encode
+from xla_bridge._routes import ROUTES
+
+# Parameters by which a function is told its mode, each with its value in training.
+_MODE_FLAGS = {"train": True, "training": True, "is_training": True, "deterministic": False}
+
+
+def _is_instance(value: Any, module: str, name: str) -> bool:
+    return module in sys.modules and isinstance(value, getattr(sys.modules[module], name))
+
+
+def _parameters_of(function: Any) -> Mapping[str, inspect.Parameter]:
+    try:
+        return inspect.signature(function).parameters
+    except (TypeError, ValueError):
+        return {}
+
+
+@dataclasses.dataclass
+class _Model:
+    """One library's way of calling a model.
+
+    Attributes:
+        trees: Its state, as a pair of trees: what is trained, and what is not.
+        call: From `(trees, training, args, kwargs)` to the result and the new second tree.
+            `training` is None for the mode that the model came in.
+        parameters: Those of the user's function, of which `args` starts at the first.
+        key_parameter: The keyword by which it takes a PRNG key, if it needs one.
+    """
+
+    trees: Any
+    call: Callable[[Any, bool | None, Any, Any], tuple[Any, Any]]
+    parameters: list[str]
+    key_parameter: str | None = None
+
+
+def _nnx_model(model: Any) -> _Model:
+    nnx = sys.modules["flax.nnx"]
+    graph, *trees = nnx.split(model, nnx.Param, ...)
+
+    def call(trees: Any, training: bool | None, args: Any, kwargs: Any) -> tuple[Any, Any]:
+        model = nnx.merge(graph, *trees)
+        if training is not None:
+            model.train() if training else model.eval()
+        return model(*args, **kwargs), nnx.split(model, nnx.Param, ...)[2]
+
+    return _Model(trees, call, list(_parameters_of(model.__call__)))
+
+
+def _linen_model(apply: Any, variables: Mapping[str, Any]) -> _Model:
+    if variables and "params" not in variables:
+        raise ValueError(
+            f"The variables have the collections {list(variables)}, and none named 'params'. Pass "
+            "all that the model's init returned, or {'params': params}."
+        )
+    others = {name: tree for name, tree in variables.items() if name != "params"}
+
+    def call(trees: Any, training: bool | None, args: Any, kwargs: Any) -> tuple[Any, Any]:
+        params, others = trees
+        result, updated = apply({"params": params, **others}, *args, mutable=list(others), **kwargs)
+        return result, {name: updated[name] for name in others}
+
+    parameters = list(_parameters_of(apply.__self__.__call__))
+    # Flax takes a lone key as the stream "params", and draws from that for every other stream.
+    return _Model([variables.get("params", {}), others], call, parameters, "rngs")
+
+
+def _needs_key(function: Any, tree: Any) -> bool:
+    # Equinox's layers all take an optional key, and of them only Dropout draws from it.
+    if (key := _parameters_of(function).get("key")) is None:
+        return False
+    is_dropout = functools.partial(_is_instance, module="equinox.nn", name="Dropout")
+    return key.default is key.empty or any(map(is_dropout, jax.tree.leaves(tree, is_dropout)))
+
+
+def _pytree_model(model: Any, state: Any) -> _Model:
+    def call(trees: Any, training: bool | None, args: Any, kwargs: Any) -> tuple[Any, Any]:
+        model, state = trees
+        if training is not None and "equinox" in sys.modules:
+            model = sys.modules["equinox"].nn.inference_mode(model, not training)
+        if state is None:
+            return model(*args, **kwargs), None
+        result, state = model(*args, state=state, **kwargs)
+        return result, state
+
+    key = "key" if _needs_key(model.__call__, model) else None
+    return _Model([model, state], call, list(_parameters_of(model.__call__)), key)
+
+
+def _function_model(apply: Any, params: Any) -> _Model:
+    def call(trees: Any, training: bool | None, args: Any, kwargs: Any) -> tuple[Any, Any]:
+        return apply(trees[0], *args, **kwargs), None
+
+    key = "key" if _needs_key(apply, None) else None
+    return _Model([params, None], call, list(_parameters_of(apply))[1:], key)
+
+
+def _model_of(model: Any, params: Any) -> _Model:
+    if _is_instance(model, "flax.linen", "Module") or not callable(model):
+        raise TypeError(
+            f"wrap_jax_module cannot call a {type(model).__name__} on its own. Pass a callable "
+            "pytree, or a function and its parameters: wrap_jax_module(model.apply, variables)."
+        )
+    if params is None and _is_instance(model, "flax.nnx", "Module"):
+        return _nnx_model(model)
+    if params is None or _is_instance(params, "equinox.nn", "State"):
+        return _pytree_model(model, params)
+    if _is_instance(getattr(model, "__self__", None), "flax.linen", "Module"):
+        return _linen_model(model, params)
+    return _function_model(model, params)
+
+
+class _Function:
+    """The model as a pure function of its arrays, which it does not hold."""
+
+    def __init__(self, model: _Model, decoders: dict[int, Callable[[Any], Any]]) -> None:
+        leaves, self._structure = jax.tree.flatten(model.trees)
+        self._leaves = [None if i in decoders else leaf for i, leaf in enumerate(leaves)]
+        self._first_of_state = len(jax.tree.leaves(model.trees[0]))
+        self._decoders = decoders
+        self._call = model.call
+
+    def __call__(
+        self, arrays: list[Any], training: bool | None, seed: Any, args: Any, kwargs: Any
+    ) -> tuple[Any, dict[int, Any]]:
+        """Returns the model's result, and the arrays that it has changed, by position."""
+        leaves = list(self._leaves)
+        for (i, decode), array in zip(self._decoders.items(), arrays, strict=True):
+            leaves[i] = decode(array)
+        keys = {
+            name: jax.random.wrap_key_data(words.view(jnp.uint32), impl="threefry2x32")
+            for name, words in seed.items()
+        }
+        trees = self._structure.unflatten(leaves)
+        result, state = self._call(trees, training, args, {**keys, **kwargs})
+        updated = dict(enumerate(jax.tree.leaves(state), self._first_of_state))
+        if len(updated) != len(leaves) - self._first_of_state:
+            raise ValueError(
+                "The model added to its state or took from it while it ran, and a module's buffers "
+                "are fixed. Call the model once before it is wrapped."
+            )
+        return result, {
+            position: jax.lax.stop_gradient(encode(jnp.asarray(updated[i]))[0])
+            for position, i in enumerate(self._decoders)
+            if updated.get(i, leaves[i]) is not leaves[i]
+        }
+
+    def __deepcopy__(self, memo: Any) -> Self:
+        return self
+
+
+def _names(path: Any) -> list[str]:
+    """Returns the steps of a path in JAX's trees, as names that a module can have."""
+    steps = [jax.tree_util.keystr((step,), simple=True).replace(".", "_") for step in path]
+    # An NNX variable is a node around its one value.
+    if len(steps) > 1 and steps[-1] == "value" and isinstance(path[-2], jax.tree_util.DictKey):
+        steps = steps if isinstance(path[-1], jax.tree_util.DictKey) else steps[:-1]
+    taken = {"", *dir(JaxModule), *vars(torch.nn.Module())}
+    return [f"{step}_" if step in taken else step for step in steps or ["params"]]
+
+
+class JaxModule(torch.nn.Module):
+    """What `wrap_jax_module` returns. Its children are the branches of the model's tree."""
+
+    def __init__(self, model: Any, params: Any) -> None:
+        super().__init__()
+        described = _model_of(model, params)
+        self._jax_parameters = described.parameters
+        self._jax_key_parameter = described.key_parameter
+        self._jax_training: bool | None = None
+        self._jax_paths: list[list[str]] = []
+        self._jax_is_state: list[bool] = []
+        decoders = {}
+        for i, (path, leaf) in enumerate(jax.tree.leaves_with_path(described.trees)):
+            if isinstance(leaf, jax.Array | np.ndarray):
+                data, decoders[i] = encode(jnp.asarray(leaf))
+                tensor = ROUTES["torch"](data, None, True, False, "K", "check")
+                self._register(_names(path[1:]), tensor, is_state=path[0].idx == 1)
+        if not decoders and params is None and jax.tree.leaves(model) == [model]:
+            raise TypeError(
+                f"wrap_jax_module finds no arrays in a {type(model).__name__}, which is not a "
+                "pytree. Pass its parameters too, or use wrap_jax for a function that has none."
+            )
+        self._jax_function = WrappedJax(_Function(described, decoders))
+
+    def _register(self, path: list[str], tensor: torch.Tensor, *, is_state: bool) -> None:
+        owner: Any = self
+        for name in path[:-1]:
+            if not hasattr(owner, name):
+                owner.add_module(name, torch.nn.Module())
+            owner = getattr(owner, name)
+        while hasattr(owner, path[-1]):
+            path[-1] += "_"
+        if is_state or not (tensor.is_floating_point() or tensor.is_complex()):
+            owner.register_buffer(path[-1], tensor)
+        else:
+            owner.register_parameter(path[-1], torch.nn.Parameter(tensor))
+        self._jax_paths.append(path)
+        self._jax_is_state.append(is_state)
+
+    def train(self, mode: bool = True) -> Self:
+        self._jax_training = mode
+        return super().train(mode)
+
+    def forward(self, /, *args: Any, **kwargs: Any) -> Any:
+        tensors = []
+        for path in self._jax_paths:
+            found: Any = self
+            for name in path:
+                found = getattr(found, name)
+            tensors.append(found)
+        # The backward pass needs the state as it was before this call's update.
+        pairs = zip(tensors, self._jax_is_state, strict=True)
+        inputs = [tensor.clone() if is_state else tensor for tensor, is_state in pairs]
+        for name in self._jax_parameters[len(args) :]:
+            if name in _MODE_FLAGS and name not in kwargs:
+                kwargs[name] = _MODE_FLAGS[name] == self.training
+        seed, key = {}, self._jax_key_parameter
+        if key is not None and key not in kwargs and key not in self._jax_parameters[: len(args)]:
+            device = tensors[0].device if tensors else None
+            seed[key] = torch.randint(2**31 - 1, (2,), dtype=torch.int32, device=device)
+        result, updates = self._jax_function(inputs, self._jax_training, seed, args, kwargs)
+        with torch.no_grad():
+            for position, update in updates.items():
+                tensors[position].copy_(update)
+        return result
