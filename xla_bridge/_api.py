@@ -5,11 +5,13 @@ from __future__ import annotations
 from typing import Any, Literal
 
 from xla_bridge._routes import ROUTES
+from xla_bridge._uncompiled import breaks_graph
 
 Order = Literal["K", "C"]
 Narrow = Literal["check", "allow", "raise"]
 
 
+@breaks_graph
 def to_jax(
     tree: Any,
     *,
@@ -47,6 +49,7 @@ def to_jax(
     return ROUTES["jax"](tree, device, copy, donate, order, narrow)
 
 
+@breaks_graph
 def to_torch(
     tree: Any, *, device: Any = None, copy: bool | None = None, donate: bool = False
 ) -> Any:
@@ -60,6 +63,7 @@ def to_torch(
     return ROUTES["torch"](tree, device, copy, donate, "K", "check")
 
 
+@breaks_graph
 def to_torch_xla(
     tree: Any, *, device: Any = None, copy: bool | None = None, donate: bool = False
 ) -> Any:
@@ -73,6 +77,7 @@ def to_torch_xla(
     return ROUTES["torch_xla"](tree, device, copy, donate, "K", "check")
 
 
+@breaks_graph
 def to_numpy(tree: Any, *, copy: bool | None = None, donate: bool = False) -> Any:
     """Returns `tree` with each tensor as a `numpy.ndarray`. The options are those of `to_jax`.
 
@@ -83,6 +88,7 @@ def to_numpy(tree: Any, *, copy: bool | None = None, donate: bool = False) -> An
     return ROUTES["numpy"](tree, None, copy, donate, "K", "check")
 
 
+@breaks_graph
 def convert(
     tree: Any,
     to: str,

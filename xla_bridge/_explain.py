@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from xla_bridge import _core, _tables, _trees, frameworks
 from xla_bridge._api import Narrow, Order
 from xla_bridge._handoff import HandOff, Leaf
+from xla_bridge._uncompiled import uncompiled
 
 # A leaf in several pieces is reported by the costliest.
 _BY_COST = ("share", "copy", "transfer", "refuse")
@@ -47,6 +48,7 @@ def _entry(leaf: Leaf, paths: list[str]) -> Entry:
     )
 
 
+@uncompiled
 def explain(
     tree: Any,
     to: str = "jax",

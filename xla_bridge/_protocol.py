@@ -11,6 +11,7 @@ from xla_bridge._api import Narrow
 from xla_bridge._errors import NotATensorError
 from xla_bridge._handoff import HandOff
 from xla_bridge._routes import Route, route_to
+from xla_bridge._uncompiled import breaks_graph
 from xla_bridge.frameworks._exports import Export, ExportedTensors, Exports, LaterConsumers
 
 
@@ -109,6 +110,7 @@ def import_to_jax(x: Any, device: Any, copy: bool | None, narrow: Narrow) -> Any
     return stock.import_to(device, lambda place: route(x, place, copy, False, "K", narrow))
 
 
+@breaks_graph
 def from_dlpack(x: Any, device: Any = None, copy: bool | None = None) -> Any:
     """Returns a `jax.Array` of one DLPack producer or capsule, as `to_jax` does.
 
@@ -129,6 +131,7 @@ def _plan(x: Any, target: Exports, device: Any, copy: bool | None, donate: bool)
     return HandOff(target, _trees.flatten(x), [x], [0], device, request)
 
 
+@breaks_graph
 def to_dlpack(
     x: Any,
     stream: int | None = None,
@@ -155,6 +158,7 @@ def to_dlpack(
     return target.capsule(_plan(x, target, dl_device, copy, donate).run())
 
 
+@breaks_graph
 def export(x: Any, *, copy: bool | None = None, donate: bool = False) -> Tensor:
     """Returns a `Tensor` of `x`, for any consumer's `from_dlpack`.
 

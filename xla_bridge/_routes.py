@@ -8,6 +8,7 @@ from typing import Any
 from xla_bridge import _core, _streams, _trees, frameworks
 from xla_bridge._adapter import Adapter, device_caches
 from xla_bridge._handoff import HandOff
+from xla_bridge._uncompiled import uncompiled
 
 # (tree, device, copy, donate, order, narrow) -> tree
 Route = Callable[[Any, Any, Any, Any, Any, Any], Any]
@@ -15,6 +16,7 @@ Route = Callable[[Any, Any, Any, Any, Any, Any], Any]
 
 @_streams.keeping_current_device
 def route_to(target: Adapter) -> Route:
+    @uncompiled
     def general(
         tree: _core.Tree, values: list[Any], indexes: list[int], device: Any, request: _core.Request
     ) -> Any:
@@ -33,6 +35,7 @@ def route_to(target: Adapter) -> Route:
 
 
 class _Routes(dict[str, Route]):
+    @uncompiled
     def __missing__(self, name: str) -> Route:
         route = self[name] = route_to(frameworks.named(name))
         return route

@@ -10,6 +10,7 @@ from xla_bridge._adapter import Arrangement, Box, Piece, Source
 from xla_bridge._boxes import box_of
 from xla_bridge._errors import DeviceError, NotATensorError, ShardingError
 from xla_bridge._handoff import HandOff
+from xla_bridge._uncompiled import uncompiled
 
 
 class Shard(NamedTuple):
@@ -26,6 +27,7 @@ def _check_array(array: Any) -> None:
         raise NotATensorError(f"Expected a concrete jax.Array, got {type(array).__name__}.")
 
 
+@uncompiled
 def shards(
     array: Any, to: str = "torch", *, copy: bool | None = None, donate: bool = False
 ) -> list[Shard]:
@@ -54,6 +56,7 @@ def shards(
     return result
 
 
+@uncompiled
 def from_shards(
     tensors: Iterable[Any],
     sharding: Any,
@@ -142,6 +145,7 @@ def _in_order(tensors: list[Any], boxes: dict[Any, Box], shape: tuple[int, ...])
     return tensors
 
 
+@uncompiled
 def to_dtensor(
     array: Any, device_mesh: Any = None, *, copy: bool | None = None, donate: bool = False
 ) -> Any:

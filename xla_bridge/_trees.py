@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping, MutableMapping, Sequence
 from typing import Any
 
 from xla_bridge import _core, frameworks
+from xla_bridge._uncompiled import uncompiled
 
 # (children, labels, rebuild): `labels()` gives each child's step of a path.
 Node = tuple[Sequence[Any], Callable[[], list[str]], Callable[[list[Any]], Any]]
@@ -73,7 +74,7 @@ def open_node(value: Any) -> Node | None:
     return None
 
 
-TYPES = _core.TypeTable(open_node)
+TYPES = _core.TypeTable(uncompiled(open_node))
 
 
 def flatten(tree: Any) -> _core.Tree:

@@ -1,0 +1,11 @@
+"""Imported when `torch.compile` first meets a hand-off, to keep it out of JAX's own Python.
+
+The compiler takes any function that mentions NumPy for one to compile, and JAX's fail under it. A
+program that hands off inside a compiled function goes on to call JAX there.
+"""
+
+import sys
+
+if _skip := getattr(sys.modules.get("torch._dynamo.trace_rules"), "add", None):
+    _skip("jax")
+    _skip("jaxlib")
