@@ -37,32 +37,6 @@ def _torch_in_jit(count: int) -> Iterator[Case]:
     yield Case(f"{name}, beside C++", ours, {"wrap-torch2jax": timed(compiled_peer)}, target=1)
 
 
-@jax.jit
-def _layer(w: jax.Array, x: jax.Array) -> jax.Array:
-    return jnp.tanh(x @ w)
-
-
-class _ByHand(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, *tensors: torch.Tensor) -> torch.Tensor:
-        result, ctx.pull_back = jax.vjp(
-            _layer, *(jax.dlpack.from_dlpack(t.detach()) for t in tensors)
-        )
-        return torch.from_dlpack(result)
-
-    @staticmethod
-    def backward(ctx: Any, cotangent: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        return tuple(map(torch.from_dlpack, ctx.pull_back(jax.dlpack.from_dlpack(cotangent))))
-
-
 def cases() -> Iterator[Case]:
     yield from _torch_in_jit(1)
     yield from _torch_in_jit(32)
-    operands = [torch.rand(32, 32, requires_grad=True) for _ in range(2)]
-    cotangent, wrapped = torch.ones(32, 32), xb.wrap_jax(_layer)
-    yield Case(
-        "wrap_jax, forward and backward",
-        lambda: torch.autograd.grad(wrapped(*operands), operands, cotangent),
-        {"by hand": lambda: torch.autograd.grad(_ByHand.apply(*operands), operands, cotangent)},
-        target=2,
-    )

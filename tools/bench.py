@@ -18,6 +18,7 @@ SUITES = {
     "shards": "main",
     "torch_xla": "oldest",
     "calls": "main",
+    "wrap_jax": "main",
     "memory": "main",
 }
 
