@@ -96,7 +96,7 @@ def jaxlib() -> Any:
 
 
 def alias(array: Any) -> Any:
-    """Returns another array of the same buffer, which can be deleted apart from `array`."""
+    """Returns another array of the same buffer, whose life does not prolong that of `array`."""
     if jaxlib() is not None:
         return array.clone()
     return jax.make_array_from_single_device_arrays(array.shape, array.sharding, [array])
@@ -105,6 +105,14 @@ def alias(array: Any) -> Any:
 def exported_objects(array: Any) -> tuple[Any, ...]:
     """Returns the arrays that `to_capsule(array)` holds."""
     return (array,) if jaxlib() is not None else (array, array.addressable_data(0))
+
+
+def release_exports(device: jax.Device) -> None:
+    """Lets go of the arrays of dropped exports, which jaxlib holds until it collects garbage."""
+    if jaxlib() is not None:
+        jaxlib().collect_garbage()
+    else:
+        device.memory_stats()  # The cheapest public call that starts by collecting.
 
 
 def retyped_as(array: Any, model: Any) -> Any:
@@ -208,7 +216,9 @@ def _put(extension: Any, host: Any, sharding: jax.sharding.Sharding) -> Any:
 
 def copy_in(host: Any, sharding: jax.sharding.Sharding) -> Any:
     """Returns a copy of a NumPy array in JAX's own memory on one device, and reads it no more."""
-    if jaxlib() is not None:
+    device: Any = next(iter(sharding.device_set))
+    # An array in other memory has another type, which only device_put knows.
+    if jaxlib() is not None and sharding.memory_kind == device.default_memory().kind:
         array = _put(jaxlib(), host, sharding)
         # Otherwise it holds the source until its next call.
         jaxlib().collect_garbage()
@@ -217,7 +227,6 @@ def copy_in(host: Any, sharding: jax.sharding.Sharding) -> Any:
     host = host.copy()
     with eagerly():
         array = jax.device_put(host, sharding)
-        device: Any = next(iter(sharding.device_set))
         if device.platform == "cpu" and array.unsafe_buffer_pointer() == host.ctypes.data:
             array = jax.device_put(jax.numpy.copy(array), sharding)
         return array
