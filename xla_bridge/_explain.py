@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from xla_bridge import _core, _tables, _trees, frameworks
 from xla_bridge._api import Narrow, Order
 from xla_bridge._handoff import HandOff, Leaf
+from xla_bridge._step import Step
 from xla_bridge._uncompiled import uncompiled
 
 # A leaf in several pieces is reported by the costliest.
@@ -33,6 +34,11 @@ class Report(list[Entry]):
         return _tables.render(("leaf", "action", "size", "why"), rows)
 
 
+def _reasons(step: Step, leaf: Leaf) -> list[str]:
+    is_forced = step.action == "copy" and any(each.action == "transfer" for each in leaf.steps)
+    return [] if is_forced else step.reasons()  # The transfers say why nothing is shared.
+
+
 def _entry(leaf: Leaf, paths: list[str]) -> Entry:
     path = paths[leaf.index]
     if leaf.error is not None:
@@ -43,7 +49,7 @@ def _entry(leaf: Leaf, paths: list[str]) -> Entry:
     return Entry(
         path,
         max((step.action for step in leaf.steps), key=_BY_COST.index, default="share"),
-        tuple(dict.fromkeys(reason for step in leaf.steps for reason in step.reasons())),
+        tuple(dict.fromkeys(reason for step in leaf.steps for reason in _reasons(step, leaf))),
         sum(step.nbytes for step in leaf.steps),
     )
 

@@ -125,9 +125,21 @@ class HandOff:
                         continue
                 aliased = ledger is not None and source.info.nbytes and source.is_aliased(ledger)
                 facts = _core.ALIASED if aliased else 0
-                leaf.steps = [Step(piece, self._target, request, facts) for piece in pieces]
+                leaf.steps = self._steps(pieces, facts)
             except BridgeError as error:
                 leaf.error = error
+
+    def _steps(self, pieces: list[Piece], facts: int) -> list[Step]:
+        request = self._request
+        steps = [Step(piece, self._target, request, facts) for piece in pieces]
+        if request.donate or request.copy is not None or all(s.action != "transfer" for s in steps):
+            return steps
+        # If jit is asked to donate an array that only one GPU has on loan, that GPU refuses, and
+        # the others consume their shards of every argument. So such a result is not lent in part.
+        return [
+            Step(piece, self._target, _core.Request(copy=True), facts) if step.is_gpu_loan else step
+            for piece, step in zip(pieces, steps, strict=True)
+        ]
 
     def _arrange_by_default(self, source: Source, device: Any) -> Arrangement:
         target, info = self._target, source.info

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from xla_bridge import _core, _streams, _trees, frameworks
 from xla_bridge._adapter import CPU
+from xla_bridge._errors import InvalidTensorError
 from xla_bridge._handoff import tie_key
 
 
@@ -81,7 +82,10 @@ def donation_blockers(tree: Any) -> list[Blocker]:
     for path, value in zip(flat.paths(), flat.leaves(), strict=True):
         if frameworks.owner_of(value) is not jax or jax.is_traced(value):
             continue
-        source = jax.describe(value, jax.stream)
+        try:
+            source = jax.describe(value, jax.stream)
+        except InvalidTensorError as error:
+            raise InvalidTensorError(f"Cannot inspect {_trees.subject(path)}: {error}.") from None
         on_cpu = source.info.device[0] == CPU
         found = (_reason(entry, on_cpu=on_cpu) for entry in source.ledger_entries(ledger))
         reasons = [reason for reason in found if reason is not None]

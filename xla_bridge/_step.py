@@ -71,6 +71,10 @@ class Step:
         )
 
     @property
+    def is_gpu_loan(self) -> bool:
+        return self.action == "share" and not (self.is_alias or _core.host_can_read(self.device))
+
+    @property
     def nbytes(self) -> int:
         return self.info.nbytes // (1 if self.plan.dtype == self.info.dtype else 2)
 

@@ -120,14 +120,28 @@ def test_move_of_an_exported_array_is_refused_with_no_copy(lend):
 
 
 @gpu.needs_two
-def test_move_of_a_sharded_array_with_one_shard_exported():
-    array = jax.device_put(np.ones(SIZE, np.float32), on_both_gpus(["gpus"]))
-    with torch.cuda.device(1):
-        view = torch.from_dlpack(array.addressable_shards[1].data)
-    shards = xb.shards(array, donate=True)
-    assert [value(shard.data) for shard in shards] == [1, 1]
-    shards[1].data.fill_(-5)
-    assert value(view) == 1
+@pytest.mark.parametrize("exported", [0, 1])
+def test_move_of_a_sharded_array_with_one_shard_exported(exported):
+    for _ in range(10):  # Which GPU gets further is a race.
+        array = jax.device_put(np.ones(SIZE, np.float32), on_both_gpus(["gpus"]))
+        with torch.cuda.device(exported):
+            view = torch.from_dlpack(array.addressable_shards[exported].data)
+        with pytest.raises(xb.CopyRequiredError) as caught:
+            xb.shards(array, donate=True, copy=False)
+        array = getattr(caught.value, "salvaged", array)
+        shards = xb.shards(array, donate=True)
+        assert [value(shard.data) for shard in shards] == [1, 1]
+        shards[exported].data.fill_(-5)
+        assert value(view) == 1
+
+
+@gpu.needs_two
+@pytest.mark.parametrize("spec", [["gpus"], []], ids=["split", "replicated"])
+def test_tensor_that_is_spread_over_gpus_can_be_donated(spec):
+    tensor = gpu.tensor(1)
+    array = xb.to_jax(tensor, device=on_both_gpus(spec))
+    assert xb.donation_blockers(array) == []
+    assert (value(step(array)), value(tensor)) == (2, 1)
 
 
 @pytest.mark.parametrize("lender", ["torch", "an alias of torch's", "jax"])

@@ -84,9 +84,10 @@ class JaxSource(Source):
         return any(part.source.is_aliased(ledger) for part in self.parts())
 
     def unclaim(self) -> bool:
-        if not self.is_claimed or not self.value.is_deleted():
+        sources = self, *(part.source for part in self.parts())
+        if not self.is_claimed or not any(source.value.is_deleted() for source in sources):
             return True
-        for source in (self, *(part.source for part in self.parts())):
+        for source in sources:
             moves.forget(source.info)
         return private.restore(self.value, self._array)
 
@@ -186,8 +187,10 @@ class _ShardedSource(JaxSource):
             source.become(shard.data)
 
     def units(self) -> list[JaxSource]:
-        # A call on the whole array would be one that every process has to make.
-        return [self] if self.value.is_fully_addressable else [s for _, s in self._shards]
+        # A call on the whole array would be one that every process has to make. And if one GPU
+        # refuses such a call, the others have already consumed their shards.
+        is_whole = self.value.is_fully_addressable and self.info.device[0] == CPU
+        return [self] if is_whole else [source for _, source in self._shards]
 
     def rejoin(self) -> None:
         if not self.is_claimed and any(source.is_claimed for _, source in self._shards):
