@@ -10,7 +10,7 @@ from xla_bridge._uncompiled import uncompiled
 if TYPE_CHECKING:
     import torch
 
-    from xla_bridge._gradients.torch_in_jax import WrappedTorch
+    from xla_bridge._gradients.torch_in_jax.wrapper import WrappedTorch
 
 
 def wrap_torch(fn: Callable[..., Any], *, result_shape: Any = None) -> WrappedTorch:
@@ -19,12 +19,12 @@ def wrap_torch(fn: Callable[..., Any], *, result_shape: Any = None) -> WrappedTo
         encode = xb.wrap_torch(model)
         grads = jax.grad(lambda p: encode.apply(p, x).sum())(params)
 
-    It works under `jit`, `grad`, `vjp`, `vmap`, `scan` and `shard_map`. Arguments and results are
-    pytrees. Arrays reach `fn` as views of XLA's buffers, and any other leaf is static. For a
-    module, `apply(params, *args, **kwargs)` uses a dict from parameter names to arrays in place of
-    the module's own.
+    It has derivatives of any order and mode, and works under every transformation but `export`.
+    Arguments and results are trees. Arrays reach `fn` as tensors, and any other leaf is static.
 
-    The backward pass runs `fn` again, with the same random draws.
+    For a module, `apply(params, *args, **kwargs)` uses a dict from parameter names to arrays in
+    place of the module's own. `pure(params, state, key, *args, **kwargs)` also takes and returns
+    the buffers, and draws from a JAX key.
 
     Args:
         fn: The function or module.
@@ -32,7 +32,7 @@ def wrap_torch(fn: Callable[..., Any], *, result_shape: Any = None) -> WrappedTo
             from the arguments, in which each array is a `jax.ShapeDtypeStruct`. By default `fn` is
             run on tensors without data, or on zeros if that fails.
     """
-    from xla_bridge._gradients.torch_in_jax import WrappedTorch
+    from xla_bridge._gradients.torch_in_jax.wrapper import WrappedTorch
 
     return WrappedTorch(fn, result_shape)
 
@@ -55,8 +55,8 @@ def wrap_jax(fn: Callable[..., Any]) -> Callable[..., Any]:
     return WrappedJax(fn)
 
 
-# A pickled wrapper names this function, and must outlast a move of it.
-wrap_jax.__module__ = "xla_bridge"
+# A pickled wrapper names one of these functions, and must outlast a move of it.
+wrap_torch.__module__ = wrap_jax.__module__ = "xla_bridge"
 
 
 def wrap_jax_module(model: Any, params: Any = None) -> torch.nn.Module:

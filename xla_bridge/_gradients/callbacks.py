@@ -2,27 +2,42 @@
 
 from __future__ import annotations
 
+import atexit
+import contextlib
 import functools
 import operator
 import weakref
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, Protocol
 
 import jax
+import jax.experimental
+import numpy as np
 import torch
 from jax.experimental.buffer_callback import buffer_callback
 
 from xla_bridge import _core, frameworks
 from xla_bridge._adapter import CPU
 from xla_bridge._errors import NarrowingError
-from xla_bridge._gradients.torch_function import Tensors
 from xla_bridge._routes import ROUTES
 from xla_bridge.frameworks import numpy as numpy_framework
-from xla_bridge.frameworks.jax.private import backends
+from xla_bridge.frameworks.jax.private import cpu_devices
 from xla_bridge.frameworks.torch import private
 from xla_bridge.frameworks.torch.source import DTYPES, as_tensor
 
-Kernel = Callable[[Tensors], Tensors]
+Tensors = list[torch.Tensor]
+Shapes = Sequence[jax.ShapeDtypeStruct]
+
+
+class Kernel(Protocol):
+    def __call__(self, tensors: Tensors, /) -> Tensors: ...
+
+    def device(self) -> torch.device:
+        """Returns where it wants tensors that have come through the host."""
+
+    def note_kept_input(self) -> None:
+        """Asks it to work on copies from now on."""
+
 
 # Where XLA lends a callback its buffers. Elsewhere they go through the host.
 DIRECT_PLATFORMS: tuple[str, ...] = ("cpu", "cuda", "rocm")
@@ -65,26 +80,26 @@ def _copy_natively(buffer: Any, result: torch.Tensor) -> bool:
 def _fill(outputs: Sequence[Any], results: Tensors, view: Any, *, on_host: bool) -> None:
     """Writes `results` to the buffers `outputs`, of which `view` makes tensors."""
     if len(results) != len(outputs):
-        if all(view(output).numel() == 0 for output in outputs):  # A batch of no examples.
-            return
         raise ValueError(f"The torch function returned {len(results)} tensors, not {len(outputs)}.")
     for output, result in zip(outputs, results, strict=True):
         if not (on_host and _copy_natively(output, result)):
             tensor = view(output)
             _check(result, tensor.shape, tensor.dtype)
-            tensor.copy_(result.detach())
+            tensor.copy_(result.detach() if result.layout == torch.strided else result.to_dense())
 
 
-def _rescue(storages: list[weakref.ref[torch.UntypedStorage]]) -> bool:
-    """Moves the inputs that are still held out of XLA's buffers. Returns whether it could."""
-    if not any(map(operator.call, storages)):  # All are gone or empty, as is usual.
-        return True
+def _rescue(kernel: Kernel, storages: list[weakref.ref[torch.UntypedStorage]]) -> bool:
+    """Moves the inputs that are still held out of XLA's buffers. Returns whether it could.
+
+    A function that is known to keep an input gets copies, so this is for one that starts to.
+    """
     held = [storage for ref in storages if (storage := ref()) is not None and storage.nbytes()]
+    if held:
+        kernel.note_kept_input()
     if any(storage.device.type != "cpu" for storage in held):
         return False
     for storage in held:
-        # The one public call that gives a storage, and so all of its views, other memory.
-        storage.share_memory_()
+        private.move_to_own_memory(storage)
     return True
 
 
@@ -105,12 +120,12 @@ def _run_in_place(
         _fill(outputs, kernel(tensors), view, on_host=on_host)
     finally:
         tensors.clear()
-        is_safe = _rescue(storages)
+        is_safe = not any(map(operator.call, storages)) or _rescue(kernel, storages)
     if not is_safe:
         raise RuntimeError("The torch function keeps an input. On a GPU it must keep a clone.")
 
 
-def _directly(kernel: Kernel, results: Sequence[jax.ShapeDtypeStruct], *arrays: Any) -> Any:
+def _directly(kernel: Kernel, results: Shapes, arrays: Sequence[Any], has_effects: bool) -> Any:
     has_float8 = any(each.dtype.name.startswith("float8") for each in (*results, *arrays))
     view = _view_any_dtype if has_float8 else _view
 
@@ -132,34 +147,55 @@ def _directly(kernel: Kernel, results: Sequence[jax.ShapeDtypeStruct], *arrays: 
             for own in owners:
                 own.wait_stream(stream)
 
-    return buffer_callback(callback, list(results), vmap_method="expand_dims")(*arrays)
+    return buffer_callback(callback, list(results), has_side_effect=has_effects)(*arrays)
 
 
-def _through_host(kernel: Kernel, results: Sequence[jax.ShapeDtypeStruct], *arrays: Any) -> Any:
-    rank = arrays[0].ndim if arrays else 0
-
+def _through_host(kernel: Kernel, results: Shapes, arrays: Sequence[Any], has_effects: bool) -> Any:
     def callback(*inputs: Any) -> list[Any]:
         # These may view buffers that end with the callback.
-        tensors = ROUTES["torch"](list(inputs), None, True, False, "K", "check")
-        leading = tensors[0].ndim - rank if tensors else 0
-        batch = torch.broadcast_shapes(*(tensor.shape[:leading] for tensor in tensors))
+        tensors = ROUTES["torch"](list(inputs), kernel.device(), True, False, "K", "check")
         outputs = [
-            torch.empty(batch + each.shape, dtype=DTYPES[numpy_framework.dtype_name(each.dtype)])
+            torch.empty(each.shape, dtype=DTYPES[numpy_framework.dtype_name(each.dtype)])
             for each in results
         ]
-        _fill(outputs, kernel(tensors), torch.as_tensor, on_host=True)
+        _fill(outputs, kernel(tensors), torch.as_tensor, on_host=False)
         return [numpy_framework.as_array(as_tensor(output)) for output in outputs]
 
-    return jax.pure_callback(callback, list(results), *arrays, vmap_method="expand_dims")
+    run: Any = jax.experimental.io_callback if has_effects else jax.pure_callback
+    return run(callback, list(results), *arrays)
 
 
-def call(kernel: Kernel, results: Sequence[jax.ShapeDtypeStruct], arrays: Sequence[Any]) -> Any:
-    """Returns `kernel` of `arrays`. Under `vmap`, all gain leading dimensions that broadcast."""
-    if not results:
-        return []
-    directly = functools.partial(_directly, kernel, results)
-    if backends().keys() <= set(DIRECT_PLATFORMS):
-        return directly(*arrays)
-    through_host = functools.partial(_through_host, kernel, results)
-    branches = dict.fromkeys(DIRECT_PLATFORMS, directly)
-    return jax.lax.platform_dependent(*arrays, default=through_host, **branches)
+def call(
+    kernel: Kernel,
+    results: Shapes,
+    arrays: Sequence[Any],
+    *,
+    platforms: Sequence[str],
+    has_effects: bool,
+    is_partitioned: bool,
+) -> Any:
+    """Returns `kernel` of `arrays`, for a computation that is being lowered for `platforms`.
+
+    Args:
+        is_partitioned: XLA will spread the computation over devices by itself. Each then runs the
+            kernel on whole arrays, except that only one runs a kernel that `has_effects`.
+    """
+    _await_calls_at_exit()
+    is_direct = set(platforms) <= set(DIRECT_PLATFORMS) and not (has_effects and is_partitioned)
+    return (_directly if is_direct else _through_host)(kernel, results, arrays, has_effects)
+
+
+def _await_calls() -> None:
+    """Waits for queued work. A callback into an interpreter that is shutting down aborts it."""
+    for array in jax.live_arrays():
+        with contextlib.suppress(Exception):  # It is deleted, or its error is nobody's concern.
+            array.block_until_ready()
+    # A CPU device runs its queue in order, so this follows the work whose results were dropped.
+    marker = buffer_callback(lambda context, out, x: None, jax.ShapeDtypeStruct((), np.uint8))
+    for device in cpu_devices():
+        jax.jit(marker)(jax.device_put(np.uint8(0), device)).block_until_ready()
+
+
+@functools.cache
+def _await_calls_at_exit() -> None:
+    atexit.register(_await_calls)

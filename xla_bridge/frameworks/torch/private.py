@@ -19,6 +19,7 @@ def _find(owner: Any, name: str) -> Any:
 
 _storage_use_count = _find(torch._C, "_storage_Use_Count")
 _use_count = _find(torch.Tensor, "_use_count")
+_swap_data_ptr = _find(torch.UntypedStorage, "_swap_data_ptr_")  # From torch 2.13 on.
 _has_base = _find(torch.Tensor, "_base") is not None
 _has_version = _find(torch.Tensor, "_version") is not None
 _has_dual_level = _find(forward_ad, "_current_level") is not None
@@ -50,6 +51,14 @@ def references(tensor: torch.Tensor, storage: torch.UntypedStorage) -> tuple[int
     if of_tensor is None or of_storage is None:
         return None
     return of_tensor, of_storage, sys.getrefcount(storage)
+
+
+def move_to_own_memory(storage: torch.UntypedStorage) -> None:
+    """Gives a host storage, and so all of its views, a copy of the foreign memory that it views."""
+    if _swap_data_ptr is None:
+        storage.share_memory_()  # It costs a file descriptor.
+    else:
+        _swap_data_ptr(storage, storage.clone())  # type: ignore[no-untyped-call]
 
 
 def base(tensor: torch.Tensor) -> torch.Tensor | None:

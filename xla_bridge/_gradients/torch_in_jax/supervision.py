@@ -27,15 +27,38 @@ except ImportError:
 
 _global_generators = threading.RLock()
 
-# These give out a pointer, after which writes cannot be seen.
-_RAW_ACCESS = (torch.Tensor.numpy, torch.Tensor.__array__, torch.Tensor.__dlpack__)
+# Half the cost of the public context manager, on the path of every call.
+set_grad_enabled = torch._C._set_grad_enabled if PRIVATE_APIS else torch.set_grad_enabled
+_saved_tensor_hooks = getattr(torch._C._autograd, "_top_saved_tensors_default_hooks", None)
+
+
+def has_modes() -> bool:
+    """Whether this thread is in a mode that `plain_modes` leaves."""
+    autocasts = torch.is_autocast_enabled
+    return torch.is_inference_mode_enabled() or autocasts("cpu") or autocasts("cuda")
+
+
+@contextlib.contextmanager
+def plain_modes() -> Iterator[None]:
+    """Leaves inference mode and autocast. Whether XLA calls back on a thread in them is chance."""
+    with contextlib.ExitStack() as modes:
+        modes.enter_context(torch.inference_mode(False))
+        for device in filter(torch.is_autocast_enabled, ("cpu", "cuda")):
+            modes.enter_context(torch.autocast(device, enabled=False))
+        yield
+
+
+def last_seeding() -> object:
+    """Returns an object that each `torch.manual_seed` replaces, or None if there is none.
+
+    Until CUDA is in use, torch keeps the last seeding of its GPUs for later.
+    """
+    tracker = getattr(torch.cuda, "_lazy_seed_tracker", None) if PRIVATE_APIS else None
+    return None if torch.cuda.is_initialized() else getattr(tracker, "manual_seed_all_cb", None)
 
 
 class WouldWrite(BaseException):
-    """Stops a function before it writes to a guarded tensor. It must not be swallowed."""
-
-    def __init__(self, position: int) -> None:
-        self.position = position
+    """Stops a function before it writes to a tensor of the program's. Nothing may swallow it."""
 
 
 def without_data() -> Any:
@@ -89,8 +112,13 @@ def _written(operation: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Ite
                 yield from value if isinstance(value, list | tuple) else [value]
 
 
+@functools.cache
+def _may_draw(operation: Any) -> bool:
+    return torch.Tag.nondeterministic_seeded in operation.tags
+
+
 def _draws(operation: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
-    if torch.Tag.nondeterministic_seeded not in operation.tags:
+    if not _may_draw(operation):
         return False
     # Attention is tagged as random whether or not it drops anything.
     has_dropout = any(argument.name == "dropout_p" for argument in operation._schema.arguments)
@@ -107,52 +135,35 @@ def _taking_generator(operation: Any) -> Any:
 
 
 class Supervisor(TorchDispatchMode):
-    """Notes which of `tensors` are written and whether anything is drawn, on this thread only.
+    """Counts the draws on this thread, and makes them come from generators of its own.
 
-    Args:
-        seed: Makes draws come from generators of its own. JAX runs a call while the main thread
-            goes on, perhaps drawing from the global ones.
-        guarded: The positions in `tensors` for which a write raises `WouldWrite` instead.
+    XLA runs a call while the program goes on, perhaps drawing from the global generators.
+
+    Attributes:
+        may_be_redrawn: A draw looked like one that torch's checkpointing repeats.
     """
 
-    def __init__(
-        self,
-        tensors: Sequence[torch.Tensor] = (),
-        seed: int | None = None,
-        guarded: Sequence[int] = (),
-    ) -> None:
+    def __init__(self, seed: int) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self._storages = [tensor.untyped_storage() for tensor in tensors]
-        self._positions = {id(storage): i for i, storage in enumerate(self._storages)}
-        self._guarded = guarded
         self._seed = seed
         self._generators: dict[torch.device, torch.Generator] = {}
-        self.written: set[int] = set()
         self.draws = 0
-
-    def note_write(self, tensor: Any) -> None:
-        if _is_strided(tensor):
-            position = self._positions.get(id(tensor.untyped_storage()))
-            if position is None:
-                return
-            if position in self._guarded:
-                raise WouldWrite(position)
-            self.written.add(position)
+        self.may_be_redrawn = False
 
     def __torch_dispatch__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
-        for tensor in _written(func, args, kwargs):
-            self.note_write(tensor)
         if not _draws(func, args, kwargs):
             return func(*args, **kwargs)
         self.draws += 1
-        return func(*args, **kwargs) if self._seed is None else self._draw(func, args, kwargs)
+        has_hooks = _saved_tensor_hooks is None or _saved_tensor_hooks(True) is not None
+        self.may_be_redrawn |= has_hooks or not torch.is_grad_enabled()
+        return self._draw(func, args, kwargs)
 
     def _generator(self, device: torch.device) -> torch.Generator:
         if device not in self._generators:
-            self._generators[device] = torch.Generator(device).manual_seed(self._seed or 0)
+            self._generators[device] = torch.Generator(device).manual_seed(self._seed)
         return self._generators[device]
 
     def _draw(self, operation: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -170,42 +181,68 @@ class Supervisor(TorchDispatchMode):
             return operation(*args, **kwargs)
 
 
+def drawing_from(seed: int | None, inputs: Sequence[torch.Tensor]) -> Any:
+    """Returns a context in which every draw comes from `seed`. It may yield a `Supervisor`."""
+    if seed is None:
+        return contextlib.nullcontext()
+    if CAN_WATCH:
+        return Supervisor(seed)
+    devices = (tensor.device for tensor in inputs if not tensor.is_cpu)
+    return reseeded(seed, next(devices, torch.device("cpu")))
+
+
+@contextlib.contextmanager
+def no_redraws(forward: Supervisor | None) -> Iterator[None]:
+    """Fails if a backward pass draws again what `forward` drew, as it would get other numbers."""
+    if forward is None or not forward.may_be_redrawn:
+        yield
+        return
+    with Supervisor(0) as backward:
+        yield
+    if backward.draws:
+        raise RuntimeError(
+            "The function draws random numbers in its own backward pass, which wrap_torch cannot "
+            "replay. Turn torch's checkpointing off, and use jax.checkpoint."
+        )
+
+
 class Rehearsal(Supervisor):
-    """Also stops a write to any tensor that is neither in `tensors` nor made in the block."""
+    """Notes which of `tensors` are written, and stops a write to any that the block did not make."""
 
     def __init__(self, tensors: Sequence[torch.Tensor]) -> None:
-        super().__init__(tensors, seed=0)
+        super().__init__(seed=0)
+        self._storages = [tensor.untyped_storage() for tensor in tensors]
+        self._positions = {id(storage): i for i, storage in enumerate(self._storages)}
         self._made: dict[int, torch.UntypedStorage] = {}
-
-    def note_write(self, tensor: Any) -> None:
-        super().note_write(tensor)
-        if _is_strided(tensor):
-            key = id(tensor.untyped_storage())
-            if key not in self._made and key not in self._positions:
-                raise WouldWrite(-1)
+        self.written: set[int] = set()
+        self.has_custom_operators = False
 
     def __torch_dispatch__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
+        self.has_custom_operators |= func.namespace not in ("aten", "prim", "prims")
+        for tensor in filter(_is_strided, _written(func, args, kwargs or {})):
+            key = id(tensor.untyped_storage())
+            if key in self._positions:
+                self.written.add(self._positions[key])
+            elif key not in self._made:
+                raise WouldWrite
         result = super().__torch_dispatch__(func, types, args, kwargs)
         # torch.tensor(...) reaches us as a "view" of what it has just made.
         if func is torch.ops.aten.lift_fresh.default or not func.is_view:
-            for each in filter(
-                _is_strided, result if isinstance(result, list | tuple) else [result]
-            ):
+            results = result if isinstance(result, list | tuple) else [result]
+            for each in filter(_is_strided, results):
                 self._made[id(each.untyped_storage())] = each.untyped_storage()
         return result
 
 
-class RawAccess(torch.overrides.TorchFunctionMode):
-    """Counts `.numpy()` and the like as writes."""
+class GradModes(torch.overrides.TorchFunctionMode):
+    """Notes whether a function has a `no_grad` block or the like."""
 
-    def __init__(self, supervisor: Supervisor) -> None:
-        self._supervisor = supervisor
+    were_changed = False
 
     def __torch_function__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        if func in _RAW_ACCESS:
-            self._supervisor.note_write(args[0])
+        self.were_changed |= func is torch._C._set_grad_enabled
         return func(*args, **(kwargs or {}))

@@ -1,0 +1,167 @@
+"""Runs an operation for XLA: with the module's state and a seed, and onto or from a tape."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+import threading
+
+import jax
+import numpy as np
+import torch
+
+from xla_bridge._gradients.torch_in_jax import seeds, supervision
+from xla_bridge._gradients.torch_in_jax.function import Tensors
+from xla_bridge._gradients.torch_in_jax.operations import (
+    TOKEN,
+    Derivative,
+    Indexes,
+    Operation,
+    Setting,
+    Tape,
+    Vjp,
+    conjugates,
+    dense,
+)
+from xla_bridge._gradients.torch_in_jax.tapes import NO_TOKEN, Tapes
+from xla_bridge.frameworks.torch import private
+
+# A tape has copies of its inputs. Beyond this, computing the forward pass again is the lesser cost.
+_MOST_TAPED_BYTES = 1 << 30
+
+# Held from the read of a module's buffers to their update, so that no call's update is lost.
+_updating = threading.RLock()
+
+
+def _nbytes(shapes: list[jax.ShapeDtypeStruct]) -> int:
+    return sum(math.prod(each.shape) * each.dtype.itemsize for each in shapes)
+
+
+def _tapes_of(operation: Operation) -> Tapes:
+    nbytes = _nbytes(operation.inputs) + _nbytes(operation.outputs)
+    tapes: Tapes = operation.cached(Tapes, lambda: Tapes(nbytes))
+    return tapes
+
+
+@dataclasses.dataclass(frozen=True)
+class Execution:
+    """The parameter of the primitive.
+
+    Its results are the operation's outputs, then a token if it is `taped`, then any hidden inputs.
+
+    Attributes:
+        taped: The inputs for whose gradients it keeps a tape, if any.
+        is_stateful: It finds the operation's hidden inputs itself, and updates the module's buffers.
+        is_awaited: The caller waits for it, so it may use torch's global generator.
+    """
+
+    operation: Operation
+    taped: Indexes = ()
+    is_stateful: bool = False
+    is_awaited: bool = False
+
+    def but(self, **changes: object) -> Execution:
+        return dataclasses.replace(self, **changes)  # type: ignore[arg-type]
+
+    @property
+    def hidden(self) -> int:
+        return self.operation.call.hidden if self.is_stateful else 0
+
+    @property
+    def results(self) -> list[jax.ShapeDtypeStruct]:
+        operation = self.operation
+        return [*operation.outputs, *[TOKEN] * bool(self.taped), *operation.inputs[: self.hidden]]
+
+    def __repr__(self) -> str:
+        return (
+            f"{self.operation}{' onto a tape' * bool(self.taped)}{' with state' * self.is_stateful}"
+        )
+
+    def __call__(self, tensors: Tensors) -> Tensors:
+        """`tensors` view XLA's buffers, and must not outlive the call."""
+        traits = self.operation.call.function.traits
+        if supervision.has_modes():
+            with supervision.plain_modes():
+                return self([tensor.clone() for tensor in tensors])
+        # An operand that only says where to run is not the operation's.
+        tensors = tensors[: len(self.operation.inputs) - self.hidden]
+        if traits.keeps_inputs and traits.is_proven:  # Any other function gets copies anyway.
+            tensors = [tensor.clone() for tensor in tensors]
+        was_enabled = torch.is_grad_enabled()
+        supervision.set_grad_enabled(traits.needs_grad)
+        try:
+            results = self._run_with_state(tensors) if self.is_stateful else self._run(tensors)
+        finally:
+            supervision.set_grad_enabled(was_enabled)
+        if any(map(private.version, tensors)):
+            raise RuntimeError(
+                "The function wrote to an input, which it did not do when it was traced. Wrap it "
+                "anew after a change such as train()."
+            )
+        return results
+
+    def device(self) -> torch.device:
+        return self.operation.call.function.binding.device()
+
+    def note_kept_input(self) -> None:
+        self.operation.call.function.traits.keeps_inputs = True
+
+    def _run_with_state(self, tensors: Tensors) -> Tensors:
+        call = self.operation.call
+        found = []
+        if call.is_random:
+            seed = seeds.from_torch() if self.is_awaited else seeds.in_sequence()
+            found.append(
+                torch.from_numpy(np.broadcast_to(seed, self.operation.inputs[0].shape).copy())
+            )
+        slots = call.function.binding.slots
+        buffers = slots.originals[: call.hidden - len(found)] if slots else []
+        if not buffers:
+            return [*self._run([*found, *tensors]), *found]
+        with _updating:
+            found += [buffer.detach().clone() for buffer in buffers]
+            results = self._run([*found, *tensors])
+            count = len(self.operation.outputs)
+            for buffer, value in zip(buffers, results[count - len(buffers) : count], strict=True):
+                # A write would invalidate each graph of the program's own that has saved it.
+                if call.function.traits.is_proven or not torch.equal(buffer, value):
+                    buffer.detach().copy_(value)
+        return [*results, *found]
+
+    def _run(self, tensors: Tensors) -> Tensors:
+        operation = self.operation
+        setting = Setting(tensors[0].cpu().numpy().copy() if operation.call.is_random else None)
+        if self.taped:
+            return self._run_onto_tape(tensors, setting)
+        if isinstance(operation, Derivative) and operation.is_checked:
+            tape = _tapes_of(operation.parent).take(int(tensors[len(operation.parent.inputs)]))
+            if tape is not None and isinstance(operation, Vjp):
+                cotangents = conjugates(tensors[operation.first_linear :])
+                return conjugates(tape.pull_back(operation.varied, operation.given, cotangents))
+        outputs, faults = operation.run(tensors, setting)
+        if _any(faults) and operation.call.is_random:
+            # The forward pass may have drawn for one example at a time.
+            outputs, faults = operation.run(tensors, setting.but(vectorized=False))
+        if _any(faults):
+            raise RuntimeError(
+                "The torch function gave another result when a derivative ran it again, or has a "
+                "backward pass that autograd cannot transpose, so its gradient would be wrong. It "
+                "must not depend on state that changes, or on other random numbers than torch's. "
+                "Wrap it anew after a change such as train()."
+            )
+        return outputs
+
+    def _run_onto_tape(self, tensors: Tensors, setting: Setting) -> Tensors:
+        operation = self.operation
+        if _nbytes(operation.inputs) > _MOST_TAPED_BYTES:
+            outputs, token = operation.run(tensors, setting)[0], NO_TOKEN
+        else:
+            # XLA reuses its buffers once the call returns.
+            tape = Tape(operation, self.taped, [tensor.clone() for tensor in tensors], setting)
+            outputs, token = tape.outputs, _tapes_of(operation).put(tape)
+        token_tensor = torch.from_numpy(np.array(token, np.uint32))
+        return [*(dense(output.detach()) for output in outputs), token_tensor]
+
+
+def _any(faults: Tensors) -> bool:
+    return any(bool(fault.any()) for fault in faults)
