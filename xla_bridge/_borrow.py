@@ -12,6 +12,7 @@ from xla_bridge import _core, _streams, _trees, frameworks
 from xla_bridge._adapter import Source
 from xla_bridge._errors import LoanError
 from xla_bridge._handoff import HandOff, Leaf
+from xla_bridge._uncompiled import uncompiled
 
 # How many bytes of a loan are compared to catch a write that no framework counted.
 _SAMPLED_BYTES = 512
@@ -54,6 +55,7 @@ class _Loan:
 class _Block:
     """The arrays of one `borrow`, and the loans under them."""
 
+    @uncompiled
     def __init__(self, tree: Any, device: Any) -> None:
         self._jax = frameworks.named("jax")
         flat = _trees.flatten(tree)
@@ -70,6 +72,7 @@ class _Block:
             if leaf.source and (watches := [step.watch for step in leaf.steps if step.watch])
         ]
 
+    @uncompiled
     @_streams.keeping_current_device
     def close(self, timeout: float) -> LoanError | None:
         for array in self._made:

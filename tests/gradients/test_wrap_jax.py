@@ -282,6 +282,18 @@ class SavedValuesTest(parameterized.TestCase):
         del result
         self.assertEqual({reference() is None for reference in residuals}, {True})
 
+    def test_small_and_large_saved_values_of_several_dtypes(self):
+        def function(library):
+            def of(x, y):
+                kept = library.where(y > 0, library.sin(y), y * y)
+                return library.exp(x).mean() * library.tanh(kept).sum()
+
+            return of
+
+        inputs = torch.linspace(-1, 1, 5000, requires_grad=True), operands()[1]
+        twins = xb.wrap_jax(function(jnp)), function(torch)
+        torch.testing.assert_close(*(torch.autograd.grad(f(*inputs), inputs) for f in twins))
+
     def test_unused_result_adds_no_nan(self):
         x = torch.zeros(1, requires_grad=True)
         xb.wrap_jax(lambda x: (x * 2, jnp.sqrt(x)))(x)[0].backward()

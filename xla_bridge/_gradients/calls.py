@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import torch
 
@@ -76,12 +75,6 @@ class Call:
         with self.kernel.precision():
             arrays = _to_jax()(list(tensors), None, None, False, "K", "check")
             outputs, self.keys, self.layout = self.kernel.compiled(self.constants, arrays)
-            # jit may hand an argument back, or one array twice.
-            seen = set(map(id, (*arrays, *self.constants)))
-            for i, output in enumerate(outputs):
-                if id(output) in seen:
-                    outputs[i] = jnp.copy(output)
-                seen.add(id(output))
         if self.keys and not outputs:
             jax.block_until_ready(self.keys)
         # Taking the results waits for the call, so the inputs are free again after it.

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import itertools
+import math
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
@@ -15,6 +17,9 @@ from xla_bridge.frameworks.jax.private import enable_x64
 from xla_bridge.frameworks.torch.source import DTYPES
 
 Mask = tuple[bool, ...]
+
+# Copying a residual of this many elements takes less time than handing it to torch and back.
+_PACKED_SIZE = 4096
 
 
 def chosen(values: Sequence[Any], mask: Mask) -> list[Any]:
@@ -80,6 +85,25 @@ def _conjugated(pull_back: Any, cotangents: Sequence[Any]) -> Results:
     return Results([jnp.conj(gradient) for gradient in gradients], [], Layout())
 
 
+def _pack(arrays: list[Any]) -> tuple[list[Any], Callable[[list[Any]], list[Any]]]:
+    """Returns `arrays` with the small ones of each dtype joined into one, and the way back."""
+    groups: dict[Hashable, list[int]] = {}
+    for i, array in enumerate(arrays):
+        groups.setdefault(array.dtype.name if array.size <= _PACKED_SIZE else i, []).append(i)
+    shapes = [array.shape for array in arrays]
+
+    def unpack(packed: list[Any]) -> list[Any]:
+        found = {}
+        for group, whole in zip(groups.values(), packed, strict=True):
+            ends = list(itertools.accumulate(math.prod(shapes[i]) for i in group))
+            parts = jnp.split(whole, ends[:-1]) if len(group) > 1 else [whole]
+            found.update({i: part.reshape(shapes[i]) for i, part in zip(group, parts, strict=True)})
+        return [found[i] for i in range(len(shapes))]
+
+    members = [[arrays[i] for i in group] for group in groups.values()]
+    return [jnp.concatenate(each, None) if len(each) > 1 else each[0] for each in members], unpack
+
+
 class Kernel:
     """A compiled function from constants and arrays to `Results`.
 
@@ -89,7 +113,13 @@ class Kernel:
     """
 
     def __init__(self, function: Callable[[list[Any], list[Any]], Results], x64: bool) -> None:
-        self.compiled = jax.jit(function)
+        def call_jax(constants: list[Any], arrays: list[Any]) -> Results:
+            results = function(constants, arrays)
+            # jit may hand an argument back, or one array twice, and torch is free to write to each.
+            # XLA drops these copies wherever a result has a buffer of its own already.
+            return results._replace(arrays=list(map(jnp.copy, results.arrays)))
+
+        self.compiled = jax.jit(call_jax)
         self.x64 = x64
         self.lowered: dict[Hashable, Any] = {}
         self._derived: dict[Hashable, Kernel] = {}
@@ -181,11 +211,14 @@ class Kernel:
                 residuals.append(data)
                 decoders.append(decode)
         sources = [places.get(id(leaf)) for leaf in leaves]
+        residuals, unpack = _pack(residuals)
         fixed = [None if id(leaf) in places else leaf for leaf in leaves]
         inexact = _inexact(results.arrays)
 
         def linearize(constants: list[Any], inputs: list[Any], residuals: list[Any]) -> Any:
-            decoded = (decode(data) for decode, data in zip(decoders, residuals, strict=True))
+            decoded = (
+                decode(data) for decode, data in zip(decoders, unpack(residuals), strict=True)
+            )
             values = [*constants, *inputs, *decoded]
             pairs = zip(sources, fixed, strict=True)
             linear = structure.unflatten([leaf if i is None else values[i] for i, leaf in pairs])
