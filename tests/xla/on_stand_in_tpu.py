@@ -69,3 +69,11 @@ def test_host_data_goes_to_the_current_device():
     assert tensor.device == torch_xla.device()
     assert_holds(xb.to_numpy(tensor + 1), ramp(4) + 1)
     assert xb.map_device(tensor.device, "jax").platform == jax.default_backend() == "tpu"
+
+
+def test_wrap_jax_moves_nothing_through_the_host():
+    x = torch.from_numpy(ramp(4)).to("xla:1").requires_grad_()
+    before = xb.stats()
+    xb.wrap_jax(lambda a: a * a)(x + 1).sum().backward()
+    assert xb.stats() == before
+    assert_holds(x.grad.cpu(), 2 * (ramp(4) + 1))

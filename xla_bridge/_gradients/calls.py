@@ -62,7 +62,7 @@ class Call:
         self.constants = constants
 
     @_streams.keeping_current_device
-    def run(self, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    def run(self, tensors: Sequence[Any]) -> list[torch.Tensor]:
         """Returns the results as tensors that nothing else reaches."""
         target = "torch"
         if any(tensor.is_xla for tensor in tensors):

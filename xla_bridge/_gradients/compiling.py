@@ -85,7 +85,7 @@ def _build(outline: _Outline, tensors: Iterator[torch.Tensor]) -> Any:
     return built
 
 
-@torch.compiler.assume_constant_result
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def _plan(
     wrapper: str, arguments: _Outline, inputs: Sequence[tuple[Sequence[int], torch.dtype]]
 ) -> tuple[str, str]:
@@ -101,7 +101,7 @@ def _plan(
     return jax_operator.name_of(call), name
 
 
-@torch.compiler.allow_in_graph
+@torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
 def _apply(name: str, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
     saves = not torch.compiler.is_exporting()
     return jax_operator.apply(jax_operator.named(name), tensors, saves=saves)

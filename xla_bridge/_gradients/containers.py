@@ -85,6 +85,7 @@ def _open_mapping(mapping: Mapping[Any, Any]) -> Opened | None:
 def _open_jax_node(value: Any) -> Opened | None:
     calls = itertools.count()
     # Only the first object asked about is `value`; one level is wanted.
+    structure: Any
     children, structure = jax.tree_util.tree_flatten(value, lambda _: next(calls) > 0)
     if structure.node_data() is None:
         return None

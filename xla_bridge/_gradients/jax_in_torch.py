@@ -124,11 +124,10 @@ class WrappedJax:
 
         # As a decorator the wrapper has taken its function's name, by which pickle would find that.
         name = getattr(self, "__qualname__", "")
-        home = sys.modules.get(self.__module__)
-        if (
-            functools.reduce(lambda at, part: getattr(at, part, None), name.split("."), home)
-            is self
-        ):
+        found: Any = sys.modules.get(self.__module__)
+        for part in name.split("."):
+            found = getattr(found, part, None)
+        if found is self:
             return name
         return wrap_jax, (self.__wrapped__,)
 

@@ -134,6 +134,7 @@ class _Function:
     """The model as a pure function of its arrays, which it does not hold."""
 
     def __init__(self, model: _Model, decoders: dict[int, Callable[[Any], Any]]) -> None:
+        self._structure: Any
         leaves, self._structure = jax.tree.flatten(model.trees)
         self._leaves = [None if i in decoders else leaf for i, leaf in enumerate(leaves)]
         self._first_of_state = len(jax.tree.leaves(model.trees[0]))

@@ -19,6 +19,7 @@ from xla_bridge._gradients.calls import Call
 from xla_bridge._gradients.kernels import Mask, chosen, merged
 from xla_bridge._uncompiled import uncompiled
 from xla_bridge.frameworks.torch import private
+from xla_bridge.frameworks.torch.source import is_wrapper
 
 Tensors = Sequence[torch.Tensor]
 
@@ -74,8 +75,7 @@ def _is_recording() -> bool:
 
 def _only_dispatches(tensor: torch.Tensor) -> bool:
     # Fake and functional tensors are such subclasses. So is DTensor, which a hand-off can read.
-    is_wrapper = type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
-    return is_wrapper and not hasattr(tensor, "device_mesh")
+    return is_wrapper(type(tensor)) and not hasattr(tensor, "device_mesh")
 
 
 def _run(call: Call, tensors: Tensors) -> list[torch.Tensor]:
@@ -151,7 +151,7 @@ class _Application:
             kernel = call.kernel.vjp(varied, given)
             gradients = apply(Call(kernel, call.constants), (*inputs, *cotangents))
         # A call with any XLA tensor gives XLA tensors, also for an input that is not one.
-        pairs = zip(gradients, chosen(inputs, varied), strict=True)
+        pairs: Any = zip(gradients, chosen(inputs, varied), strict=True)
         return merged(nothing, varied, [g.to(x.device) if g.is_xla else g for g, x in pairs])
 
 

@@ -197,11 +197,13 @@ class Kernel:
             return chosen(results.arrays, _inexact(results.arrays)), results
 
         _, linear, results = jax.linearize(partial, *chosen(inputs, varied), has_aux=True)
+        structure: Any
         leaves, structure = jax.tree_util.tree_flatten(linear)
         # The backward pass gets the arguments again, so only computed values are returned for it.
         places = {id(array): i for i, array in enumerate((*constants, *inputs))}
         count = len(constants) + len(inputs)
-        residuals, decoders = [], []
+        residuals: list[Any] = []
+        decoders = []
         for leaf in leaves:
             if isinstance(leaf, jax.core.Tracer) and id(leaf) not in places:
                 places[id(leaf)] = count + len(residuals)

@@ -85,7 +85,8 @@ def _lower(
 
     traced = jax.jit(function, keep_unused=True).trace(operands, inputs, checks)
     shapes, keys, layout = traced.out_info
-    dtypes = {str(each.dtype).removeprefix("torch.") for each in (*operands, *tensors, *shapes)}
+    values: list[Any] = [*operands, *tensors, *shapes]
+    dtypes = {str(value.dtype).removeprefix("torch.") for value in values}
     if keys or not shapes or not dtypes <= _DTYPES:
         return None
     if checks and not any(map(_has_nan, shapes[: len(shapes) - layout.residuals])):
