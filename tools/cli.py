@@ -50,7 +50,7 @@ def _test(args: Sequence[str]) -> None:
     bazel = environments.pinned_bazel()
     bazel.build("test", "//...")
     bazel.build_extension(_EXTENSION)
-    required = {"XLA_BRIDGE_REQUIRE": "transformers,flax"}
+    required = {"XLA_BRIDGE_REQUIRE": ",".join(environments.MODEL_LIBRARIES)}
     matrix.run_python("main", "-m", "pytest", *args, variables=required)
 
 

@@ -19,16 +19,15 @@ class Reader(torch.nn.Module):
     def __init__(self, index):
         super().__init__()
         self.weight = torch.nn.Parameter(gpu.tensor(0, index))
-        self.register_buffer("seen", gpu.tensor(0, index))
 
     def forward(self, x):
-        self.seen.copy_(self.weight.detach())
+        SEEN[:] = [self.weight.detach().clone()]
         if FAILING:
             raise ArithmeticError("told to fail")
         return self.weight.clone()
 
 
-FAILING = []
+FAILING, SEEN = [], []
 
 
 @pytest.mark.parametrize("transform", [lambda f: f, jax.jit], ids=["eager", "jit"])
@@ -44,7 +43,7 @@ def test_wrapped_module_sees_a_queued_update_of_its_weights(stream, index, trans
 @pytest.mark.parametrize("fails", [False, True])
 def test_later_update_waits_for_the_wrapped_module(stream, index, fails):
     module, x = Reader(index), gpu.array(index=index)
-    wrapped = xb.wrap_torch(module)
+    wrapped = jax.jit(xb.wrap_torch(module))  # An eager call would wait on the host.
     wrapped(x).block_until_ready()
     module.weight.detach().fill_(7)
     keep_busy(jax_stream(index))
@@ -59,7 +58,7 @@ def test_later_update_waits_for_the_wrapped_module(stream, index, fails):
         wrapped(x)
     module.weight.detach().fill_(-5)
     gpu.settle()
-    assert value(module.seen) == 7
+    assert value(SEEN[0]) == 7
 
 
 def test_wrap_torch_has_the_gradient_of_its_twin(index):

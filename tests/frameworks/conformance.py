@@ -7,6 +7,7 @@ writes a tensor with no help from xla_bridge.
 import gc
 
 import jax
+import jax.extend.backend
 import ml_dtypes
 import numpy as np
 from absl.testing import parameterized
@@ -34,6 +35,11 @@ LARGE = 1 << 18
 
 def sample(dtype):
     return (ramp(2, 3) % (2 if dtype == "bool" else 7)).astype(getattr(ml_dtypes, dtype, dtype))
+
+
+def host_of(target):
+    """The `device=` for the host, which JAX does not have under `JAX_PLATFORMS=cuda`."""
+    return "cpu" if target != "jax" or "cpu" in jax.extend.backend.backends() else None
 
 
 def churn():
@@ -88,7 +94,7 @@ class Source:
         expected = self.matrix()
         for target in tensors.FRAMEWORKS:
             for copy in (None, True):
-                result = xb.convert({"x": self.make(expected)}, target, device="cpu", copy=copy)
+                result = xb.convert({"x": self.make(expected)}, target, device=host_of(target), copy=copy)
                 self.assertIsInstance(result["x"], tensors.TYPES[target])
                 assert_holds(result["x"], expected)
 
@@ -105,7 +111,7 @@ class Source:
                 expected = np.full(shape, 3, np.float32)
                 for target in tensors.FRAMEWORKS:
                     with self.subTest(f"{name} to {target}"):
-                        result = xb.convert(self.make(expected), target, device="cpu")
+                        result = xb.convert(self.make(expected), target, device=host_of(target))
                         assert_holds(result, expected)
 
     def test_exports_views(self):
@@ -115,7 +121,7 @@ class Source:
                 view = self.view(self.make(expected), cut)
                 for target in tensors.FRAMEWORKS:
                     with self.subTest(f"{name} to {target}"):
-                        assert_holds(xb.convert(view, target, device="cpu"), cut(expected))
+                        assert_holds(xb.convert(view, target, device=host_of(target)), cut(expected))
 
     def test_lends_its_own_memory_again_and_again(self):
         tensor = self.make(self.matrix())
@@ -286,6 +292,8 @@ class Target:
         self.assert_reads(result, ramp(3, 4))
 
     def test_takes_an_array_on_any_of_xlas_cpu_devices(self):
+        if host_of("jax") is None:
+            self.skipTest("JAX_PLATFORMS leaves out the CPU")
         source = jax.device_put(ramp(3, 4), jax.devices("cpu")[-1])
         self.assert_reads(self.convert(source), ramp(3, 4))
 

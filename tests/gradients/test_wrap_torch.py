@@ -200,11 +200,15 @@ class SafetyTest(parameterized.TestCase):
         assert_holds(array, X)
 
     @parameterized.parameters(lambda f: f, jax.vmap)
-    def test_function_that_is_not_repeatable_has_no_gradient(self, transform):
+    def test_function_that_is_not_repeatable_has_its_runs_gradient_or_none(self, transform):
         scales = itertools.count(1)
         wrapped = transform(xb.wrap_torch(lambda x: x * 2 ** next(scales)))
-        with self.assertRaisesRegex(Exception, "gradient would be wrong"):
-            jax.grad(lambda x: wrapped(x).sum())(X).block_until_ready()
+        value, pull_back = jax.vjp(wrapped, X)
+        assert_holds(pull_back(X)[0], value)
+        # The first pass has used up what the forward pass saved, and forward mode runs anew.
+        for runs_again in (lambda: pull_back(X), lambda: jax.jvp(wrapped, (X,), (X,))):
+            with self.assertRaisesRegex(Exception, "gradient would be wrong"):
+                jax.block_until_ready(runs_again())
 
     def test_number_that_depends_on_data_is_not_frozen(self):
         with self.assertRaisesRegex(TypeError, "Return a tensor"):
@@ -313,13 +317,19 @@ class RandomTest(parameterized.TestCase):
         assert_holds(*value_and_mask(xb.wrap_torch(interrupted), self.ONES))
 
     @pytest.mark.private_api
-    def test_function_that_turns_random_after_tracing_raises(self):
+    def test_function_that_turns_random_after_tracing_has_its_runs_gradient_or_none(self):
         layer = torch.nn.Dropout().eval()
-        gradient = jax.jit(jax.grad(lambda x: xb.wrap_torch(lambda t: layer(t) + 0)(x).sum()))
-        assert_holds(gradient(self.ONES), self.ONES)
+        wrapped = xb.wrap_torch(lambda t: layer(t) + 0)
+        step = jax.jit(lambda x: value_and_mask(wrapped, x))
+        forward_mode = jax.jit(lambda x: jax.jvp(wrapped, (x,), (x,)))
+        for run in (step, forward_mode):
+            assert_holds(run(self.ONES)[1], self.ONES)
         layer.train()
+        value, gradient = step(self.ONES)
+        self.assertIn(0, values(value))
+        assert_holds(gradient, value)
         with self.assertRaisesRegex(Exception, "Wrap it anew"):
-            gradient(self.ONES).block_until_ready()
+            jax.block_until_ready(forward_mode(self.ONES))
 
 
 class ModuleTest(parameterized.TestCase):

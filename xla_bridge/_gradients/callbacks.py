@@ -19,6 +19,7 @@ from jax.experimental.buffer_callback import buffer_callback
 from xla_bridge import _core, frameworks
 from xla_bridge._adapter import CPU
 from xla_bridge._errors import NarrowingError
+from xla_bridge._gradients import nesting
 from xla_bridge._routes import ROUTES
 from xla_bridge.frameworks import numpy as numpy_framework
 from xla_bridge.frameworks.jax.private import cpu_devices
@@ -132,7 +133,11 @@ def _directly(kernel: Kernel, results: Shapes, arrays: Sequence[Any], has_effect
     def callback(context: Any, outputs: list[Any], *inputs: Any) -> None:
         device_type, index = outputs[0].__dlpack_device__()
         if device_type == CPU:
-            _run_in_place(kernel, view, outputs, inputs, on_host=True)
+            was_in, nesting.thread.is_in_host_callback = nesting.thread.is_in_host_callback, True
+            try:
+                _run_in_place(kernel, view, outputs, inputs, on_host=True)
+            finally:
+                nesting.thread.is_in_host_callback = was_in
             return
         stream = torch.cuda.ExternalStream(context.stream, index)
         # The function's own tensors, such as a module's, belong to torch's streams. XLA's GPU

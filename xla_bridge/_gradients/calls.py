@@ -12,6 +12,7 @@ import torch
 
 from xla_bridge import _streams, frameworks
 from xla_bridge._adapter import device_caches
+from xla_bridge._gradients import nesting
 from xla_bridge._gradients.kernels import Kernel, Layout, Results
 from xla_bridge._routes import ROUTES, Route, route_to
 from xla_bridge.frameworks import numpy as numpy_framework
@@ -74,7 +75,14 @@ class Call:
             target = "torch_xla"
         with self.kernel.precision():
             arrays = _to_jax()(list(tensors), None, None, False, "K", "check")
-            outputs, self.keys, self.layout = self.kernel.compiled(self.constants, arrays)
+            if (device := nesting.device()) is None or not all(t.is_cpu for t in tensors):
+                outputs, self.keys, self.layout = self.kernel.compiled(self.constants, arrays)
+            else:
+                with jax.default_device(device):
+                    moved = (nesting.moved_to(each, device) for each in (self.constants, arrays))
+                    outputs, keys, self.layout = self.kernel.compiled(*moved)
+                outputs = [np.array(output) for output in outputs]
+                self.keys = nesting.moved_to(keys, None)
         if self.keys and not outputs:
             jax.block_until_ready(self.keys)
         # Taking the results waits for the call, so the inputs are free again after it.

@@ -87,13 +87,14 @@ class Execution:
         tensors = tensors[: len(self.operation.inputs) - self.hidden]
         if traits.keeps_inputs and traits.is_proven:  # Any other function gets copies anyway.
             tensors = [tensor.clone() for tensor in tensors]
+        versions = list(map(private.version, tensors))
         was_enabled = torch.is_grad_enabled()
         supervision.set_grad_enabled(traits.needs_grad)
         try:
             results = self._run_with_state(tensors) if self.is_stateful else self._run(tensors)
         finally:
             supervision.set_grad_enabled(was_enabled)
-        if any(map(private.version, tensors)):
+        if list(map(private.version, tensors)) != versions:
             raise RuntimeError(
                 "The function wrote to an input, which it did not do when it was traced. Wrap it "
                 "anew after a change such as train()."

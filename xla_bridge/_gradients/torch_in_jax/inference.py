@@ -126,8 +126,6 @@ class _Run:
             self.needs_substitution = substitution is not None and substitution.was_needed
             self._find_replaced(tensors)
         frame, (results,) = split_result(result, torch.Tensor)
-        for each in (result, *(result if isinstance(result, tuple) else ())):
-            _register_with_jax(type(each))
         return Traits(frame, list(map(shape_of, results)))
 
     def _find_replaced(self, tensors: Tensors) -> None:
@@ -141,15 +139,6 @@ class _Run:
                         "in the state of pure()."
                     )
                 self.replaced.add(i)
-
-
-def _register_with_jax(cls: type) -> None:
-    """Lets the named result of `topk` and its like leave `jit`."""
-    if cls.__module__.startswith("torch.return_types"):
-        with contextlib.suppress(ValueError):  # It is registered already.
-            jax.tree_util.register_pytree_node(
-                cls, lambda fields: (tuple(fields), None), lambda _, fields: cls(fields)
-            )
 
 
 def _without_data(run: _Run) -> Traits:

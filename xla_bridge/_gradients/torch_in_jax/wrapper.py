@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import inspect
 from collections.abc import Callable, Hashable, Mapping
@@ -27,10 +28,24 @@ _ARRAYS = jax.Array | np.ndarray | np.generic
 _Names = tuple[str, ...]
 
 
+@functools.cache
+def _register_named_results() -> None:
+    """Lets the named results of `topk` and its like leave `jit` and `vmap`."""
+
+    def flatten(result: Any) -> tuple[Any, None]:
+        keys = map(jax.tree_util.GetAttrKey, result.__match_args__)
+        return list(zip(keys, result, strict=True)), None
+
+    for cls in torch.return_types.all_return_types:
+        with contextlib.suppress(ValueError):  # The program has registered it itself.
+            jax.tree_util.register_pytree_with_keys(cls, flatten, lambda _, xs, cls=cls: cls(xs))
+
+
 class WrappedTorch:
     """A torch function or module, as a JAX function."""
 
     def __init__(self, fn: Callable[..., Any], result_shape: Any) -> None:
+        _register_named_results()
         self.__name__ = getattr(fn, "__name__", type(fn).__name__)
         self._given = fn
         self._prefix = ""

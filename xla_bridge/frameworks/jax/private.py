@@ -95,6 +95,13 @@ def jaxlib() -> Any:
     return _jax if shares else None
 
 
+@functools.cache
+def synchronous_cpu_device() -> Any:
+    """Returns the device of a second CPU client, which computes on the caller's thread, or None."""
+    make_client = getattr(jaxlib(), "get_tfrt_cpu_client", None)
+    return make_client and make_client(asynchronous=False, num_devices=1).local_devices()[0]
+
+
 def alias(array: Any) -> Any:
     """Returns another array of the same buffer, whose life does not prolong that of `array`."""
     if jaxlib() is not None:
