@@ -97,6 +97,11 @@ class Producer:
         self._name = b"dltensor_versioned" if versioned else b"dltensor"
         _producers.append(self)
 
+    @property
+    def live_exports(self):
+        """A consumer may call `__dlpack__` again for another stream, and drop that capsule."""
+        return len(self.streams) - self.deletions
+
     def _delete(self, _):
         self.deletions += 1
 

@@ -68,7 +68,7 @@ def test_waiting_loans_are_polled_during_a_capture(thread):
     with concurrent.futures.ThreadPoolExecutor(1) as pool, capturing():
         pool.submit(drop_and_poll).result() if thread == "another" else drop_and_poll()
     assert value(result) == 2
-    assert eventually(lambda: xb.stats() and [p.deletions for p in producers] == [1, 1])
+    assert eventually(lambda: xb.stats() and [p.live_exports for p in producers] == [0, 0])
 
 
 def test_hand_offs_on_the_capturing_stream_are_refused_by_name():

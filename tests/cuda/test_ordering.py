@@ -65,9 +65,9 @@ def test_producer_with_no_adapter_is_held_until_jax_has_read_it(index):
     keep_busy(jax_stream(index), 1)
     result = plus_one(xb.to_jax(producer))
     xb.stats()
-    assert producer.deletions == 0
+    assert producer.live_exports == 1
     assert value(result) == 2
-    assert eventually(lambda: xb.stats() and producer.deletions == 1)
+    assert eventually(lambda: xb.stats() and producer.live_exports == 0)
 
 
 def test_view_of_jax_memory_that_is_lent_back_outlives_jaxs_read():

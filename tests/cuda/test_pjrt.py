@@ -125,6 +125,7 @@ def test_empty_tensor_goes_in_and_out(client, gpu):
     assert (back.device, back.shape) == (gpu, (0, 3))
 
 
+@pytest.mark.private_api
 def test_moves_in_and_out_reuse_the_memory(client, gpu):
     tensor = on(gpu)
     where = tensor.data_ptr()
@@ -257,7 +258,7 @@ def test_jax_array_is_shared_both_ways(client, gpu):
     assert_holds(array, MATRIX)
 
 
-@pytest.mark.parametrize("donate", [False, True])
+@pytest.mark.parametrize("donate", [False, pytest.param(True, marks=pytest.mark.private_api)])
 def test_run_waits_for_a_slow_producer(client, gpu, donate):
     for value in range(1, READY_STREAMS + 1):
         tensor = on(gpu)
@@ -311,6 +312,7 @@ def test_loan_in_run_and_loan_out_do_not_block_the_host(gpu):
     assert was_pending
 
 
+@pytest.mark.private_api
 def test_moves_in_and_out_do_not_block_the_host(client, gpu):
     for value in 1, 2:
         tensor = on(gpu)
