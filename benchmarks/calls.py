@@ -37,6 +37,22 @@ def _torch_in_jit(count: int) -> Iterator[Case]:
     yield Case(f"{name}, beside C++", ours, {"wrap-torch2jax": timed(compiled_peer)}, target=1)
 
 
+def _transformer_step(dropout: float) -> Case:
+    layer = torch.nn.TransformerEncoderLayer(128, 4, 512, dropout, batch_first=True)
+    model = torch.nn.TransformerEncoder(layer, 4)
+    x, own = torch.randn(16, 64, 128), list(model.parameters())
+    params, jax_x = xb.to_jax((dict(model.named_parameters()), x), copy=True)
+    wrapped = xb.wrap_torch(model)
+    step = jax.jit(jax.grad(lambda params, x: jnp.square(wrapped.apply(params, x)).mean()))
+    return Case(
+        f"wrap_torch, step of a transformer{' with dropout' * bool(dropout)}",
+        lambda: jax.block_until_ready(step(params, jax_x)),
+        {"all in torch": lambda: torch.autograd.grad(model(x).square().mean(), own)},
+        target=0.84,  # At most 1.2 times the peer's time.
+    )
+
+
 def cases() -> Iterator[Case]:
     yield from _torch_in_jit(1)
     yield from _torch_in_jit(32)
+    yield from map(_transformer_step, (0.0, 0.1))

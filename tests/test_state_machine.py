@@ -57,9 +57,7 @@ class Ownership(stateful.RuleBasedStateMachine):
         )
 
     @stateful.precondition(lambda self: self.held)
-    @stateful.rule(
-        index=INDEX, target_=FRAMEWORK, copy=st.sampled_from([None, True])
-    )
+    @stateful.rule(index=INDEX, target_=FRAMEWORK, copy=st.sampled_from([None, True]))
     def lend(self, index, target_, copy):
         source = self.held[index % len(self.held)]
         result = xb.convert(source.tensor, target_, copy=copy)
@@ -68,9 +66,7 @@ class Ownership(stateful.RuleBasedStateMachine):
             self.held.append(Held(target_, result, source.expected, bool(copy)))
 
     @stateful.precondition(lambda self: self.held)
-    @stateful.rule(
-        index=INDEX, target_=FRAMEWORK, copy=st.sampled_from([None, False, True])
-    )
+    @stateful.rule(index=INDEX, target_=FRAMEWORK, copy=st.sampled_from([None, False, True]))
     def move(self, index, target_, copy):
         source = self.take(index)
         try:

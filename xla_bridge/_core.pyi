@@ -278,6 +278,26 @@ class Route:
         self, tree: Any, device: Any, copy: Any, donate: Any, order: Any, narrow: Any, /
     ) -> Any: ...
 
+HOST_CALL_HANDLER: Any
+
+class HostCall:
+    """What the FFI handler runs when its one attribute is `id`; see plugin/python/host_call.cc.
+
+    `conform(result, position)` returns a result as a plain host tensor that fits, or raises.
+    """
+
+    def __init__(
+        self,
+        function: Callable[[list[Any]], list[Any]],
+        tensor_type: type,
+        conform: Callable[[Any, int], Any],
+        inputs: Sequence[TensorInfo],
+        outputs: Sequence[TensorInfo],
+        /,
+    ) -> None: ...
+    @property
+    def id(self) -> int: ...
+
 class PjrtDevice:
     @property
     def id(self) -> int: ...

@@ -17,6 +17,7 @@ void BindLedger(nanobind::module_& m);
 void BindStreams(nanobind::module_& m);
 void BindTree(nanobind::module_& m);
 void BindRoute(nanobind::module_& m);
+void BindHostCall(nanobind::module_& m);
 void BindPjrt(nanobind::module_& m);
 
 // An instance of the class in xla_bridge._errors that stands for `error`.

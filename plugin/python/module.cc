@@ -48,6 +48,7 @@ NB_MODULE(_core, m) {
   xla_bridge::BindStreams(m);
   xla_bridge::BindTree(m);
   xla_bridge::BindRoute(m);
+  xla_bridge::BindHostCall(m);
   xla_bridge::BindPjrt(m);
   m.def("call_unless", xla_bridge::CallUnless);
 }

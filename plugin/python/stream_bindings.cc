@@ -81,13 +81,14 @@ void BindStreams(nb::module_& m) {
   m.def("check_not_capturing", streams::CheckNotCapturing);
   m.def("order", streams::Order);
   m.def("synchronize", streams::Synchronize, Unlocked());
-  m.def("allocation_of",
-        [](DLDevice device, uintptr_t address)
-            -> std::optional<std::pair<uintptr_t, uintptr_t>> {
-          const auto bytes = streams::AllocationOf(device, address);
-          if (!bytes) return std::nullopt;
-          return std::pair(bytes->begin, bytes->end);
-        });
+  m.def(
+      "allocation_of",
+      [](DLDevice device,
+         uintptr_t address) -> std::optional<std::pair<uintptr_t, uintptr_t>> {
+        const auto bytes = streams::AllocationOf(device, address);
+        if (!bytes) return std::nullopt;
+        return std::pair(bytes->begin, bytes->end);
+      });
   m.def("order_release", OrderRelease, nb::arg(), nb::arg(), nb::arg().none(),
         nb::arg().none());
   m.def("await_releases", streams::AwaitReleases, Unlocked());

@@ -43,6 +43,6 @@ def index(request):
 
 @pytest.fixture(params=["default", "side"])
 def stream(request, index, _idle_gpus):
-    """torch's current stream on that GPU."""
+    """Torch's current stream on that GPU."""
     with gpu.on_stream(request.param, index) as current:
         yield current

@@ -194,7 +194,9 @@ def test_borrow_of_a_producer_with_an_unknown_stream_waits_on_the_host():
 def test_export_is_ready_on_each_consumers_stream(index, source, copy, number):
     xb.export(gpu.array(index=index), copy=True)
     with gpu.on_stream("side", index) as side:
-        producer = being_filled(side, number) if source == "torch" else being_computed(index, number)
+        producer = (
+            being_filled(side, number) if source == "torch" else being_computed(index, number)
+        )
         exported = xb.export(producer, copy=copy)
     with torch.cuda.device(index), gpu.on_stream("side", index):
         assert value(torch.from_dlpack(exported).clone()) == number

@@ -94,7 +94,9 @@ class Source:
         expected = self.matrix()
         for target in tensors.FRAMEWORKS:
             for copy in (None, True):
-                result = xb.convert({"x": self.make(expected)}, target, device=host_of(target), copy=copy)
+                result = xb.convert(
+                    {"x": self.make(expected)}, target, device=host_of(target), copy=copy
+                )
                 self.assertIsInstance(result["x"], tensors.TYPES[target])
                 assert_holds(result["x"], expected)
 
@@ -121,7 +123,9 @@ class Source:
                 view = self.view(self.make(expected), cut)
                 for target in tensors.FRAMEWORKS:
                     with self.subTest(f"{name} to {target}"):
-                        assert_holds(xb.convert(view, target, device=host_of(target)), cut(expected))
+                        assert_holds(
+                            xb.convert(view, target, device=host_of(target)), cut(expected)
+                        )
 
     def test_lends_its_own_memory_again_and_again(self):
         tensor = self.make(self.matrix())

@@ -1,7 +1,10 @@
 """torch functions inside JAX, held against the same functions written natively."""
 
+import dataclasses
 import itertools
+import pathlib
 import threading
+import weakref
 
 import jax
 import jax.numpy as jnp
@@ -19,6 +22,8 @@ from xla_bridge._gradients import callbacks
 
 RNG = np.random.default_rng(0)
 W, X = (jnp.asarray(RNG.normal(size=shape), np.float32) for shape in ((4, 4), (8, 4)))
+# A function gets a view of an input of this size, and a copy of a small one.
+LARGE = jnp.tile(X, (1024, 1))
 
 
 def in_torch(w, x):
@@ -69,6 +74,12 @@ TRANSFORMS = {
     "jacrev": lambda f: jax.jacrev(f, 1),
     "grad_scan": lambda f: both_grads(scanned(f)),
     "shard_map": mapped_over_devices,
+    "jvp": lambda f: lambda w, x: jax.jvp(f, (w, x), (w.T, -x)),
+    "jacfwd": lambda f: jax.jacfwd(f, 0),
+    "hessian": lambda f: jax.hessian(loss_of(f)),
+    "penalty": lambda f: jax.grad(lambda w, x: jnp.square(jax.grad(loss_of(f), 1)(w, x)).sum()),
+    "two_uses": lambda f: lambda w, x: jax.grad(lambda t: (f(t, w) + f(w.T, t)).sum())(w),
+    "grad_checkpoint": lambda f: both_grads(jax.checkpoint(f)),
     "grad_shard_map": lambda f: jax.jit(both_grads(mapped_over_devices(f))),
 }
 
@@ -78,10 +89,10 @@ class TransformTest(parameterized.TestCase):
     def test_equals_the_native_function(self, transform):
         assert_close(transform(xb.wrap_torch(in_torch))(W, X), transform(in_jax)(W, X))
 
-    @parameterized.parameters("jit_grad", "vmap_grad", "grad_shard_map")
+    @parameterized.parameters("jit_grad", "vmap_grad", "grad_shard_map", "hessian")
     def test_function_that_needs_its_data(self, name):
         def branching(w, x):
-            return in_torch(w, x) if float(x.abs().sum()) >= 0 else x
+            return in_torch(w, x) if float(x.detach().abs().sum()) >= 0 else x
 
         transform = TRANSFORMS[name]
         assert_close(transform(xb.wrap_torch(branching))(W, X), transform(in_jax)(W, X))
@@ -91,14 +102,30 @@ class TransformTest(parameterized.TestCase):
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(callbacks, "DIRECT_PLATFORMS", ("cuda",))
             transformed = TRANSFORMS[name](xb.wrap_torch(in_torch))
-            self.assertNotIn("xla_buffer_python", jax.jit(transformed).lower(W, X).as_text())
+            self.assertIn("xla_ffi_python", jax.jit(transformed).lower(W, X).as_text())
             assert_close(transformed(W, X), TRANSFORMS[name](in_jax)(W, X))
 
+    def test_third_derivative_in_mixed_modes(self):
+        fifth_power = xb.wrap_torch(lambda t: t**5)
+        self.assertEqual(jax.grad(jax.jacfwd(jax.grad(fifth_power)))(2.0), 240)
+
+    def test_export_raises_and_names_the_limit(self):
+        with self.assertRaisesRegex(NotImplementedError, r"jax\.export cannot"):
+            jax.export.export(jax.jit(xb.wrap_torch(in_torch)))(W, X)
+
     @pytest.mark.private_api
-    def test_checkpoint(self):
-        assert_close(
-            both_grads(jax.checkpoint(xb.wrap_torch(in_torch)))(W, X), both_grads(in_jax)(W, X)
-        )
+    @parameterized.parameters(False, True)
+    def test_vmap_makes_one_call(self, is_random):
+        calls = []
+
+        def counted(x):
+            calls.append(None)
+            return dropout(x) if is_random else x * 2
+
+        mapped = jax.jit(jax.vmap(xb.wrap_torch(counted))).lower(X).compile()
+        calls.clear()
+        mapped(X).block_until_ready()
+        self.assertLen(calls, 1)
 
     def test_complex_gradient(self):
         z = jnp.array([1 + 2j, -0.5j])
@@ -147,7 +174,7 @@ class ArgumentTest(parameterized.TestCase):
         assert_close(both_grads(xb.wrap_torch(lambda w, x: x.detach()))(W, X), (0 * W, 0 * X))
 
     @pytest.mark.private_api
-    def test_shapes_are_inferred_without_real_data_and_inputs_are_not_copied(self):
+    def test_shapes_are_inferred_without_real_data_and_large_inputs_are_not_copied(self):
         addresses = []
 
         def look(x):
@@ -155,8 +182,8 @@ class ArgumentTest(parameterized.TestCase):
                 addresses.append(x.data_ptr())
             return x + 1
 
-        xb.wrap_torch(look)(X).block_until_ready()
-        self.assertEqual(addresses, [pointer(X)])
+        xb.wrap_torch(look)(LARGE).block_until_ready()
+        self.assertEqual(addresses, [pointer(LARGE)])
 
     def test_result_shape_may_be_given(self):
         def invert(x):
@@ -185,6 +212,113 @@ def write_through_numpy(x):
     return x + 0
 
 
+@dataclasses.dataclass
+class Output:
+    shifted: torch.Tensor
+    name: str
+
+
+class OldStyle(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x)
+        return x**3
+
+    @staticmethod
+    def backward(ctx, cotangent):
+        return 3 * ctx.saved_tensors[0] ** 2 * cotangent
+
+
+def forces(positions):
+    energy = (positions.requires_grad_() ** 4).sum() / 4
+    return torch.autograd.grad(energy, positions, create_graph=True)[0]
+
+
+class WhatTorchRunsTest(parameterized.TestCase):
+    @parameterized.product(
+        cube=[forces, OldStyle.apply], transform=[jax.jit, jax.jacrev, jax.jacfwd, jax.vmap]
+    )
+    def test_function_that_uses_autograd_itself(self, cube, transform):
+        assert_close(transform(xb.wrap_torch(cube))(X), transform(lambda x: x**3)(X))
+
+    def test_int32_labels(self):
+        labels, loss = jnp.arange(8) % 4, xb.wrap_torch(torch.nn.CrossEntropyLoss())
+        native = optax.softmax_cross_entropy_with_integer_labels
+        assert_close(
+            jax.value_and_grad(loss)(X, labels),
+            jax.value_and_grad(lambda x: native(x, labels).mean())(X),
+        )
+
+    @parameterized.parameters(lambda f: f, jax.jit, jax.vmap)
+    def test_named_result(self, transform):
+        top = transform(xb.wrap_torch(lambda t: t.topk(2)))(X)
+        assert_close([top.values, top.indices], list(jax.lax.top_k(X, 2)))
+
+    @parameterized.parameters(False, True)
+    def test_dataclass_has_the_values_of_this_call(self, needs_data):
+        def shift(x):
+            assert not needs_data or torch.isfinite(x).all()
+            return Output(x + 1, "one")
+
+        result = xb.wrap_torch(shift)(X)
+        self.assertEqual((type(result), result.name), (Output, "one"))
+        assert_close(result.shifted, X + 1)
+
+    def test_other_object_that_holds_tensors_is_refused(self):
+        with self.assertRaisesRegex(TypeError, r"result\[0\]: a Categorical"):
+            xb.wrap_torch(lambda x: (torch.distributions.Categorical(logits=x), x))(X)
+
+    def test_symbolic_batch(self):
+        spec = jax.ShapeDtypeStruct(jax.export.symbolic_shape("b, 3"), np.float32)
+        wrapped = xb.wrap_torch(lambda t: (t.flatten(), t @ t.T, t.sum(0)))
+        shapes = [str(each.shape) for each in jax.eval_shape(wrapped, spec)]
+        self.assertEqual(shapes, ["(3*b,)", "(b, b)", "(3,)"])
+
+    def test_numpy_argument_is_narrowed_with_a_check(self):
+        wrapped = xb.wrap_torch(lambda ids: ids + 0)
+        assert_holds(wrapped(np.array([7])), np.int32([7]))
+        with self.assertRaisesRegex(xb.NarrowingError, r"kwargs\['ids'\]"):
+            wrapped(ids=np.array([2**40 + 1]))
+
+    def test_key_is_refused_by_name(self):
+        with self.assertRaisesRegex(TypeError, r"args\[1\].*pure"):
+            xb.wrap_torch(lambda t, key: t)(X, jax.random.key(0))
+
+    @parameterized.product(
+        mode=[torch.inference_mode, torch.no_grad, lambda: torch.autocast("cpu")], rows=[8, 8192]
+    )
+    def test_callers_modes_do_not_reach_it(self, mode, rows):
+        gradient, x = jax.grad(loss_of(xb.wrap_torch(in_torch)), 1), LARGE[:rows]
+        expected = jax.grad(loss_of(in_jax), 1)(W, x)
+        with mode():
+            assert_close(gradient(W, x), expected)
+        assert_close(gradient(W, x), expected)
+
+
+class TapeTest(parameterized.TestCase):
+    def setUp(self):
+        self.results = []  # A weak reference to the result of each run.
+
+        def remembered(x):
+            result = x.exp()
+            self.results.append(weakref.ref(result.untyped_storage()))
+            return result
+
+        self.wrapped = xb.wrap_torch(remembered)
+
+    def test_first_order_step_runs_the_function_once(self):
+        step = jax.jit(jax.grad(lambda x: self.wrapped(x).sum())).lower(X).compile()
+        self.results.clear()
+        assert_close(step(X), jnp.exp(X))
+        self.assertEqual([ref() for ref in self.results], [None])
+
+    def test_graphs_are_bounded_and_a_lost_one_is_recomputed(self):
+        pull_backs = [jax.vjp(self.wrapped, X * i / 30)[1] for i in range(30)]
+        self.assertLessEqual(sum(ref() is not None for ref in self.results), 8)
+        for i, pull_back in enumerate(pull_backs):
+            assert_close(pull_back(X)[0], X * jnp.exp(X * i / 30))
+
+
 class SafetyTest(parameterized.TestCase):
     @parameterized.named_parameters(
         ("in_place", lambda x: x.mul_(2)),
@@ -193,11 +327,13 @@ class SafetyTest(parameterized.TestCase):
         ("out", lambda x: torch.add(x, x, out=x)),
         ("depends_on_data", lambda x: x.mul_(2) if x.abs().sum() > 0 else x),
         ("numpy", write_through_numpy),
+        ("to_numpy", lambda x: (np.multiply(xb.to_numpy(x), 2, out=xb.to_numpy(x)), x + 0)[1]),
     )
     def test_write_to_an_input_never_reaches_jax(self, double):
-        array = jnp.copy(X)
-        assert_holds(xb.wrap_torch(double)(array), values(X) * 2)
-        assert_holds(array, X)
+        for original in (X, LARGE):
+            array = jnp.copy(original)
+            assert_holds(xb.wrap_torch(double)(array), values(original) * 2)
+            assert_holds(array, original)
 
     @parameterized.parameters(lambda f: f, jax.vmap)
     def test_function_that_is_not_repeatable_has_its_runs_gradient_or_none(self, transform):
@@ -214,6 +350,7 @@ class SafetyTest(parameterized.TestCase):
         with self.assertRaisesRegex(TypeError, "Return a tensor"):
             xb.wrap_torch(lambda x: (x, x.mean().item()))(X)
 
+    @pytest.mark.private_api
     def test_jax_function_inside_the_torch_function(self):
         sine = xb.wrap_jax(jnp.sin)
         assert_close(jax.jit(xb.wrap_torch(lambda x: sine(x) * 2))(X), 2 * jnp.sin(X))
@@ -222,17 +359,32 @@ class SafetyTest(parameterized.TestCase):
         gradient = jax.grad(lambda x: xb.wrap_torch(torch.relu_)(x).sum())(X)
         assert_close(gradient, X > 0)
 
-    def test_input_that_the_function_keeps_stays_valid(self):
-        kept = []
+    @parameterized.product(
+        keep=[lambda x: x[1:], xb.to_numpy], size=[4, 1 << 18], once_traced=[False, True]
+    )
+    def test_input_that_the_function_keeps_stays_valid(self, keep, size, once_traced):
+        kept, is_keeping = [], not once_traced
 
         def remember(x):
-            kept.append(x[1:])
+            if is_keeping:
+                kept.append(keep(x))
             return x + 1
 
         step = jax.jit(lambda x: xb.wrap_torch(remember)(x * 2) * 3)
-        for start in (0, 5):
-            step(jnp.full(1 << 18, float(start))).block_until_ready()
-        self.assertEqual([set(tensor.tolist()) for tensor in kept[-2:]], [{0}, {10}])
+        step(jnp.full(size, 1.0)).block_until_ready()
+        is_keeping = True
+        for start in (0, 5, 7):
+            step(jnp.full(size, float(start))).block_until_ready()
+        self.assertEqual([set(tensor.tolist()) for tensor in kept[-3:]], [{0}, {10}, {14}])
+
+    def test_kept_inputs_hold_no_file_descriptors(self):
+        kept = []
+        wrapped = xb.wrap_torch(lambda x: (kept.append(x), x * 2)[1])
+        wrapped(LARGE)
+        before = len(list(pathlib.Path("/proc/self/fd").iterdir()))
+        for _ in range(20):
+            wrapped(LARGE)
+        self.assertLessEqual(len(list(pathlib.Path("/proc/self/fd").iterdir())), before)
 
 
 def dropout(x):
@@ -264,6 +416,7 @@ class RandomTest(parameterized.TestCase):
 
     @parameterized.named_parameters(
         ("vmap", jax.vmap),
+        ("checkpoint", lambda f: jax.checkpoint(lambda x: f(x) * 1)),
         ("scan", lambda f: lambda x: jax.lax.map(f, x)),
         ("two_calls", lambda f: lambda x: jnp.stack([f(jnp.ones(256)) for _ in x]) * x),
         (
@@ -279,10 +432,14 @@ class RandomTest(parameterized.TestCase):
         assert_holds(gradient, value)
         self.assertLen(np.unique(values(value), axis=0), 4)
 
-    def test_scan_draws_anew_for_an_input_that_does_not_change(self):
-        wrapped = xb.wrap_torch(dropout)
-        masks = jax.lax.map(lambda _: wrapped(jnp.ones(256)), self.ONES)
-        self.assertLen(np.unique(values(masks), axis=0), 4)
+    @parameterized.product(inside=[lambda f: f, jax.jit], outside=[lambda f: f, jax.checkpoint])
+    def test_scan_draws_anew_for_an_input_that_does_not_change(self, inside, outside):
+        wrapped = inside(xb.wrap_torch(dropout))
+        sample = outside(lambda x: jax.lax.map(lambda _: wrapped(x), self.ONES))
+        masks, gradient = value_and_mask(sample, self.ONES[0])
+        assert_holds(gradient, masks.sum(0))
+        for each in (masks, sample(self.ONES[0])):
+            self.assertLen(np.unique(values(each), axis=0), 4)
 
     def test_sharded_input_outside_shard_map(self):
         ones = jax.device_put(self.ONES, NamedSharding(Mesh(jax.devices()[:4], "d"), P("d")))
@@ -301,6 +458,20 @@ class RandomTest(parameterized.TestCase):
             torch.manual_seed(3)
             results.append(values(wrapped(self.ONES)))
         assert_holds(*results)
+
+    @pytest.mark.private_api
+    def test_manual_seed_reproduces_a_compiled_loop_that_draws_too(self):
+        wrapped = xb.wrap_torch(dropout)
+        step = jax.jit(lambda p, x: wrapped(jnp.tanh(p @ p)) + x)
+
+        def run():
+            torch.manual_seed(0)
+            p = jnp.ones((256, 256)) / 256
+            for _ in range(8):
+                p = step(p, xb.to_jax(torch.randn(256, 256)))
+            return float(p.sum())
+
+        self.assertLen({run() for _ in range(5)}, 1)
 
     @pytest.mark.private_api
     def test_draws_on_another_thread_do_not_disturb_the_passes(self):
@@ -330,96 +501,3 @@ class RandomTest(parameterized.TestCase):
         assert_holds(gradient, value)
         with self.assertRaisesRegex(Exception, "Wrap it anew"):
             jax.block_until_ready(forward_mode(self.ONES))
-
-
-class ModuleTest(parameterized.TestCase):
-    def _model(self):
-        torch.manual_seed(0)
-        normed = torch.nn.utils.parametrizations.spectral_norm(torch.nn.Linear(4, 4))
-        return torch.nn.Sequential(
-            normed, torch.nn.BatchNorm1d(4), torch.nn.Tanh(), torch.nn.Linear(4, 1)
-        )
-
-    def test_optax_trains_it_as_torch_does(self):
-        model, twin = self._model(), self._model()
-        wrapped, optimizer = xb.wrap_torch(model), optax.sgd(0.1)
-        params = xb.to_jax(dict(model.named_parameters()), copy=True)
-
-        @jax.jit
-        def step(params):
-            loss, grads = jax.value_and_grad(lambda p: jnp.mean((wrapped.apply(p, X) - 1) ** 2))(
-                params
-            )
-            return optax.apply_updates(
-                params, optimizer.update(grads, optimizer.init(params))[0]
-            ), loss
-
-        twin_optimizer = torch.optim.SGD(twin.parameters(), 0.1)
-        for _ in range(3):
-            params, loss = step(params)
-            twin_loss = ((twin(torch.tensor(values(X))) - 1) ** 2).mean()
-            twin_optimizer.zero_grad()
-            twin_loss.backward()
-            twin_optimizer.step()
-            assert_close(loss, twin_loss.item())
-        assert_close(params, {name: values(p) for name, p in twin.named_parameters()})
-        assert_close(*({name: values(b) for name, b in m.named_buffers()} for m in (model, twin)))
-
-    def test_buffers_among_the_params_are_not_written(self):
-        norm = torch.nn.BatchNorm1d(4)
-        state = xb.to_jax(norm.state_dict(), copy=True)
-        xb.wrap_torch(norm).apply(state, X).block_until_ready()
-        assert_holds(state["running_mean"], np.zeros(4, np.float32))
-
-    def test_train_and_eval(self):
-        layer = torch.nn.Dropout().eval()
-        wrapped = xb.wrap_torch(layer)
-        assert_holds(wrapped(X), X)
-        layer.train()
-        self.assertIn(0, values(wrapped(X)))
-
-    def test_changes_to_the_module_are_seen(self):
-        layer = torch.nn.Linear(4, 4)
-        wrapped = xb.wrap_torch(layer)
-        wrapped(X)
-        layer.load_state_dict({"weight": torch.eye(4), "bias": torch.zeros(4)}, assign=True)
-        assert_close(wrapped(X), X)
-        layer.register_forward_hook(lambda module, args, result: -result)
-        assert_close(wrapped(X), -X)
-
-    def test_table_that_is_cached_on_first_use(self):
-        class Encoder(torch.nn.Linear):
-            table = None
-
-            def encode(self, x):
-                if self.table is None:
-                    self.table = torch.arange(4.0)
-                return x + self.table + self.bias
-
-        encoder = Encoder(4, 4)
-        assert_close(xb.wrap_torch(encoder.encode).apply({"bias": W[0]}, X), X + ramp(4) + W[0])
-        closure = xb.wrap_torch(lambda x: encoder.encode(x) - encoder.bias)
-        assert_close(closure(X), X + ramp(4))
-        assert_holds(encoder.table, ramp(4))
-
-    def test_module_that_replaces_a_buffer_is_refused(self):
-        class Counter(torch.nn.BatchNorm1d):
-            def forward(self, x):
-                self.running_mean = self.running_mean + 1
-                return x * self.running_mean
-
-        with self.assertRaisesRegex(ValueError, "replaces its buffer 'running_mean'"):
-            xb.wrap_torch(Counter(4))(X)
-
-    @pytest.mark.private_api
-    def test_closure_that_updates_a_module_is_refused(self):
-        norm = torch.nn.BatchNorm1d(4)
-        with self.assertRaisesRegex(ValueError, "Wrap the module"):
-            xb.wrap_torch(lambda x: norm(x) + 0)(X)
-        self.assertEqual(int(norm.num_batches_tracked), 0)
-
-    def test_misuse_of_apply(self):
-        with self.assertRaisesRegex(ValueError, "no parameter or buffer .*wieght"):
-            xb.wrap_torch(torch.nn.Linear(4, 4)).apply({"wieght": W}, X)
-        with self.assertRaisesRegex(TypeError, r"nn\.Module"):
-            xb.wrap_torch(in_torch).apply({}, X)

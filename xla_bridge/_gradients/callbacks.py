@@ -5,6 +5,7 @@ from __future__ import annotations
 import atexit
 import contextlib
 import functools
+import math
 import operator
 import weakref
 from collections.abc import Sequence
@@ -12,26 +13,36 @@ from typing import Any, Protocol
 
 import jax
 import jax.experimental
+import jax.ffi
 import numpy as np
 import torch
 from jax.experimental.buffer_callback import buffer_callback
+from jax.interpreters import mlir
 
 from xla_bridge import _core, frameworks
-from xla_bridge._adapter import CPU
+from xla_bridge._adapter import CPU, HOST
 from xla_bridge._errors import NarrowingError
-from xla_bridge._gradients import nesting
 from xla_bridge._routes import ROUTES
 from xla_bridge.frameworks import numpy as numpy_framework
 from xla_bridge.frameworks.jax.private import cpu_devices
 from xla_bridge.frameworks.torch import private
 from xla_bridge.frameworks.torch.source import DTYPES, as_tensor
+from xla_bridge.frameworks.torch.storage import mark_transient
 
 Tensors = list[torch.Tensor]
 Shapes = Sequence[jax.ShapeDtypeStruct]
 
 
 class Kernel(Protocol):
-    def __call__(self, tensors: Tensors, /) -> Tensors: ...
+    @property
+    def copies_inputs(self) -> bool:
+        """Whether `on_views` would begin by copying its tensors."""
+
+    def on_views(self, tensors: Tensors, /) -> Tensors:
+        """Runs on views of XLA's buffers, which it must not write or keep."""
+
+    def on_copies(self, tensors: Tensors, /) -> Tensors:
+        """Runs on tensors that nothing else reaches."""
 
     def device(self) -> torch.device:
         """Returns where it wants tensors that have come through the host."""
@@ -42,6 +53,10 @@ class Kernel(Protocol):
 
 # Where XLA lends a callback its buffers. Elsewhere they go through the host.
 DIRECT_PLATFORMS: tuple[str, ...] = ("cpu", "cuda", "rocm")
+
+# Up to this size, copying an input costs less than viewing it and checking what became of the view.
+_SMALL_BYTES = 64 << 10
+_HANDLER = "xla_bridge_host_call"
 
 _PLAIN = frozenset(dtype for dtype in DTYPES.values() if not dtype.is_complex)
 _NARROWED = {
@@ -117,8 +132,10 @@ def _run_in_place(
 ) -> None:
     tensors = list(map(view, inputs))
     storages = [weakref.ref(tensor.untyped_storage()) for tensor in tensors]
+    for ref in storages if on_host else ():
+        mark_transient(ref())
     try:
-        _fill(outputs, kernel(tensors), view, on_host=on_host)
+        _fill(outputs, kernel.on_views(tensors), view, on_host=on_host)
     finally:
         tensors.clear()
         is_safe = not any(map(operator.call, storages)) or _rescue(kernel, storages)
@@ -126,18 +143,18 @@ def _run_in_place(
         raise RuntimeError("The torch function keeps an input. On a GPU it must keep a clone.")
 
 
+def _has_float8(arrays: Sequence[Any]) -> bool:
+    """Torch 2.9 has these dtypes, but not in its DLPack."""
+    return any(each.dtype.name.startswith("float8") for each in arrays)
+
+
 def _directly(kernel: Kernel, results: Shapes, arrays: Sequence[Any], has_effects: bool) -> Any:
-    has_float8 = any(each.dtype.name.startswith("float8") for each in (*results, *arrays))
-    view = _view_any_dtype if has_float8 else _view
+    view = _view_any_dtype if _has_float8([*results, *arrays]) else _view
 
     def callback(context: Any, outputs: list[Any], *inputs: Any) -> None:
         device_type, index = outputs[0].__dlpack_device__()
         if device_type == CPU:
-            was_in, nesting.thread.is_in_host_callback = nesting.thread.is_in_host_callback, True
-            try:
-                _run_in_place(kernel, view, outputs, inputs, on_host=True)
-            finally:
-                nesting.thread.is_in_host_callback = was_in
+            _run_in_place(kernel, view, outputs, inputs, on_host=True)
             return
         stream = torch.cuda.ExternalStream(context.stream, index)
         # The function's own tensors, such as a module's, belong to torch's streams. XLA's GPU
@@ -163,31 +180,63 @@ def _through_host(kernel: Kernel, results: Shapes, arrays: Sequence[Any], has_ef
             torch.empty(each.shape, dtype=DTYPES[numpy_framework.dtype_name(each.dtype)])
             for each in results
         ]
-        _fill(outputs, kernel(tensors), torch.as_tensor, on_host=False)
+        _fill(outputs, kernel.on_copies(tensors), torch.as_tensor, on_host=False)
         return [numpy_framework.as_array(as_tensor(output)) for output in outputs]
 
     run: Any = jax.experimental.io_callback if has_effects else jax.pure_callback
     return run(callback, list(results), *arrays)
 
 
-def call(
-    kernel: Kernel,
-    results: Shapes,
-    arrays: Sequence[Any],
-    *,
-    platforms: Sequence[str],
-    has_effects: bool,
-    is_partitioned: bool,
-) -> Any:
-    """Returns `kernel` of `arrays`, for a computation that is being lowered for `platforms`.
+@functools.cache
+def _register_handler() -> None:
+    jax.ffi.register_ffi_target(_HANDLER, _core.HOST_CALL_HANDLER, platform="cpu")
 
-    Args:
-        is_partitioned: XLA will spread the computation over devices by itself. Each then runs the
-            kernel on whole arrays, except that only one runs a kernel that `has_effects`.
+
+def _suits_handler(kernel: Kernel, inputs: Shapes, results: Shapes) -> bool:
+    nbytes = sum(math.prod(each.shape) * each.dtype.itemsize for each in inputs)
+    return (
+        _core.has_exchange_api(torch.Tensor)
+        and (kernel.copies_inputs or nbytes <= _SMALL_BYTES * len(inputs))
+        and not _has_float8([*inputs, *results])
+    )
+
+
+def _lower_to_handler(ctx: Any, operands: Sequence[Any], kernel: Kernel, has_effects: bool) -> Any:
+    inputs, outputs = (
+        [_core.TensorInfo(0, HOST, each.dtype.name, each.shape) for each in avals]
+        for avals in (ctx.avals_in, ctx.avals_out)
+    )
+
+    def conform(result: torch.Tensor, position: int) -> torch.Tensor:
+        info = outputs[position]
+        plain = torch.empty(info.shape, dtype=DTYPES[info.dtype], device="cpu")
+        _fill([plain], [result], torch.as_tensor, on_host=False)
+        return plain
+
+    _register_handler()
+    call = _core.HostCall(kernel.on_copies, torch.Tensor, conform, inputs, outputs)
+    # An executable holds its callbacks until its last queued run has ended.
+    ctx.module_context.add_host_callback(lambda: call)
+    rule = jax.ffi.ffi_lowering(_HANDLER, has_side_effect=has_effects)
+    return rule(ctx, *operands, call=np.uint64(call.id))
+
+
+def lower(ctx: Any, operands: Sequence[Any], kernel: Kernel, *, has_effects: bool) -> Any:
+    """Lowers a call of `kernel`, as a primitive's rule does.
+
+    Where XLA spreads a computation over devices by itself, each runs the kernel on whole arrays,
+    except that only one runs a kernel that `has_effects`.
     """
     _await_calls_at_exit()
-    is_direct = set(platforms) <= set(DIRECT_PLATFORMS) and not (has_effects and is_partitioned)
-    return (_directly if is_direct else _through_host)(kernel, results, arrays, has_effects)
+    platforms = set(ctx.module_context.platforms)
+    runs_once = has_effects and getattr(ctx.module_context.axis_context, "num_devices", 1) > 1
+    is_direct = platforms <= set(DIRECT_PLATFORMS) and not runs_once
+    results = [jax.ShapeDtypeStruct(each.shape, each.dtype) for each in ctx.avals_out]
+    if is_direct and platforms == {"cpu"} and _suits_handler(kernel, ctx.avals_in, results):
+        return _lower_to_handler(ctx, operands, kernel, has_effects)
+    route = _directly if is_direct else _through_host
+    rule = mlir.lower_fun(lambda *arrays: route(kernel, results, arrays, has_effects), True)
+    return rule(ctx, *operands)
 
 
 def _await_calls() -> None:

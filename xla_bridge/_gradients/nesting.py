@@ -16,7 +16,7 @@ from xla_bridge.frameworks.jax import private
 
 
 class _Thread(threading.local):
-    is_in_host_callback = False
+    is_in_callback = False
 
 
 thread = _Thread()
@@ -24,7 +24,7 @@ thread = _Thread()
 
 def device() -> Any:
     """Returns the device for a computation on host tensors, or None for their own."""
-    if not thread.is_in_host_callback:
+    if not thread.is_in_callback:
         return None
     if (found := private.synchronous_cpu_device()) is not None:
         return found

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import math
 import threading
+from collections.abc import Callable
 
 import jax
 import numpy as np
 import torch
 
+from xla_bridge._gradients import nesting
 from xla_bridge._gradients.torch_in_jax import seeds, supervision
 from xla_bridge._gradients.torch_in_jax.function import Tensors
 from xla_bridge._gradients.torch_in_jax.operations import (
@@ -77,29 +80,51 @@ class Execution:
             f"{self.operation}{' onto a tape' * bool(self.taped)}{' with state' * self.is_stateful}"
         )
 
-    def __call__(self, tensors: Tensors) -> Tensors:
-        """`tensors` view XLA's buffers, and must not outlive the call."""
+    @property
+    def copies_inputs(self) -> bool:
         traits = self.operation.call.function.traits
-        if supervision.has_modes():
-            with supervision.plain_modes():
-                return self([tensor.clone() for tensor in tensors])
-        # An operand that only says where to run is not the operation's.
-        tensors = tensors[: len(self.operation.inputs) - self.hidden]
-        if traits.keeps_inputs and traits.is_proven:  # Any other function gets copies anyway.
-            tensors = [tensor.clone() for tensor in tensors]
-        versions = list(map(private.version, tensors))
-        was_enabled = torch.is_grad_enabled()
-        supervision.set_grad_enabled(traits.needs_grad)
-        try:
-            results = self._run_with_state(tensors) if self.is_stateful else self._run(tensors)
-        finally:
-            supervision.set_grad_enabled(was_enabled)
-        if list(map(private.version, tensors)) != versions:
+        # A function that is not proven makes copies for itself, which autograd has to see.
+        return self._keeps_tape or (traits.keeps_inputs and traits.is_proven)
+
+    @functools.cached_property
+    def _keeps_tape(self) -> bool:
+        return bool(self.taped) and _nbytes(self.operation.inputs) <= _MOST_TAPED_BYTES
+
+    def on_views(self, tensors: Tensors) -> Tensors:
+        if self.copies_inputs:
+            return self.on_copies([tensor.clone() for tensor in tensors])
+        results = self.on_copies(tensors)
+        if any(map(private.version, tensors)):
             raise RuntimeError(
                 "The function wrote to an input, which it did not do when it was traced. Wrap it "
                 "anew after a change such as train()."
             )
         return results
+
+    def on_copies(self, tensors: Tensors, *, is_plain: bool = False) -> Tensors:
+        if not is_plain and supervision.has_modes():
+            # Autograd cannot use a tensor that was made in inference mode.
+            with supervision.plain_modes():
+                return self.on_copies([tensor.clone() for tensor in tensors], is_plain=True)
+        run, count, needs_grad = self._way
+        had_grad, was_nested = torch.is_grad_enabled(), nesting.thread.is_in_callback
+        supervision.set_grad_enabled(needs_grad)
+        nesting.thread.is_in_callback = True
+        try:
+            # An operand that only says where to run is not the operation's.
+            return run(tensors if count else [])
+        finally:
+            nesting.thread.is_in_callback = was_nested
+            supervision.set_grad_enabled(had_grad)
+
+    @functools.cached_property
+    def _way(self) -> tuple[Callable[[Tensors], Tensors], int, bool]:
+        """What to run, how many operands that takes, and whether it needs autograd on."""
+        operation, function = self.operation, self.operation.call.function
+        run = self._run_with_state if self.is_stateful else self._run
+        if operation is operation.call and not self.taped:
+            run = function.directly(operation.inputs) or run
+        return run, len(operation.inputs) - self.hidden, function.traits.needs_grad
 
     def device(self) -> torch.device:
         return self.operation.call.function.binding.device()
@@ -154,12 +179,11 @@ class Execution:
 
     def _run_onto_tape(self, tensors: Tensors, setting: Setting) -> Tensors:
         operation = self.operation
-        if _nbytes(operation.inputs) > _MOST_TAPED_BYTES:
-            outputs, token = operation.run(tensors, setting)[0], NO_TOKEN
-        else:
-            # XLA reuses its buffers once the call returns.
-            tape = Tape(operation, self.taped, [tensor.clone() for tensor in tensors], setting)
+        if self._keeps_tape:
+            tape = Tape(operation, self.taped, tensors, setting)
             outputs, token = tape.outputs, _tapes_of(operation).put(tape)
+        else:
+            outputs, token = operation.run(tensors, setting)[0], NO_TOKEN
         token_tensor = torch.from_numpy(np.array(token, np.uint32))
         return [*(dense(output.detach()) for output in outputs), token_tensor]
 

@@ -5,17 +5,19 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
 import torch
 
 from xla_bridge import frameworks
-from xla_bridge._gradients.arguments import Frame, split_result
+from xla_bridge._gradients.arguments import Frame, split, split_result
 from xla_bridge._gradients.torch_in_jax import modules, supervision
 
 Tensors = list[torch.Tensor]
+
+_ONLY_TENSORS = frozenset({torch.Tensor})
 
 
 @dataclasses.dataclass
@@ -133,6 +135,16 @@ class TorchFunction:
             traits.needs_int64 = True
             return outcome
 
+    def directly(self, shapes: Sequence[Any]) -> Callable[[Tensors], Tensors] | None:
+        """Returns a quicker way to its outputs, if a call needs nothing to be arranged for it."""
+        binding, traits = self.binding, self.traits
+        positional, _ = split(((0j,) * len(shapes), {}), complex)
+        is_plain = traits.is_proven and not (traits.is_random or binding.slots or self._copied)
+        if not is_plain or binding.frame != positional or any(x.dtype == "int32" for x in shapes):
+            return None
+        fn, flatten = binding.fn, self._flatten
+        return lambda inputs: flatten(fn(*inputs))
+
     def _attempt(self, given: Tensors, seed: int | None) -> tuple[Tensors, Backward]:
         binding, traits = self.binding, self.traits
         inputs = self._prepare(given) if self._copied or not traits.is_proven else given
@@ -171,7 +183,7 @@ class TorchFunction:
         if type(result) is torch.Tensor and len(self._paths) == 1:
             return [result]
         is_flat = type(result) in (list, tuple) and not traits.is_declared
-        if is_flat and all(type(each) is torch.Tensor for each in result):
+        if is_flat and _ONLY_TENSORS.issuperset(map(type, result)):
             return list(result)
         frame, (tensors,) = split_result(result, torch.Tensor)
         if any(map(supervision.is_without_data, tensors)):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import traceback
 from collections.abc import Hashable, Sequence
 from typing import Any
 
@@ -104,15 +105,7 @@ def _lower(ctx: Any, *operands: Any, execution: Execution) -> Any:
             "jax.export cannot serialize a call of wrap_torch, which runs Python code. Export the "
             "JAX parts on their own, and the torch part with torch.export."
         )
-    call = functools.partial(
-        callbacks.call,
-        execution,
-        execution.results,
-        platforms=ctx.module_context.platforms,
-        has_effects=execution.is_stateful,
-        is_partitioned=getattr(ctx.module_context.axis_context, "num_devices", 1) > 1,
-    )
-    return mlir.lower_fun(lambda *arrays: call(arrays), multiple_results=True)(ctx, *operands)
+    return callbacks.lower(ctx, operands, execution, has_effects=execution.is_stateful)
 
 
 mlir.register_lowering(_primitive, _lower, cacheable=False)
@@ -224,6 +217,23 @@ def _batch(axis: Any, operands: Sequence[Any], dims: Sequence[Any], *, execution
 
 
 batching.fancy_primitive_batchers[_primitive] = _batch
+
+
+def _is_hoisting() -> bool:
+    """Whether JAX is looking for calls to move out of a differentiated `scan`. No rule is told."""
+    names = (frame.f_code.co_name for frame, _ in traceback.walk_stack(None))
+    return not {"_scan_known_hoisting", "_scan_partial_eval_custom"}.isdisjoint(names)
+
+
+def _partial_eval(trace: Any, *tracers: Any, execution: Execution) -> Any:
+    # jax 0.7.1 to 0.12 would run a call once for all steps if its operands are the same in each,
+    # although it has effects. An operand that counts as unknown keeps it in the loop.
+    if execution.is_stateful and _is_hoisting():
+        tracers = tuple(map(trace.instantiate_const, tracers))
+    return trace.default_process_primitive(_primitive, tracers, {"execution": execution})
+
+
+pe.custom_partial_eval_rules[_primitive] = _partial_eval
 
 
 def _eliminate(used: list[bool], equation: Any) -> tuple[list[bool], Any]:

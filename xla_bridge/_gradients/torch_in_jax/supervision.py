@@ -9,7 +9,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -27,15 +27,21 @@ except ImportError:
 
 _global_generators = threading.RLock()
 
-# Half the cost of the public context manager, on the path of every call.
+_AUTOCAST_DEVICES = ("cpu", "cuda")
+
+# These two are on the path of every call, and cost a fraction of their public counterparts.
 set_grad_enabled = torch._C._set_grad_enabled if PRIVATE_APIS else torch.set_grad_enabled
+_autocasts: Callable[[], bool] = (
+    torch._C._is_any_autocast_enabled
+    if PRIVATE_APIS
+    else lambda: any(map(torch.is_autocast_enabled, _AUTOCAST_DEVICES))
+)
 _saved_tensor_hooks = getattr(torch._C._autograd, "_top_saved_tensors_default_hooks", None)
 
 
 def has_modes() -> bool:
     """Whether this thread is in a mode that `plain_modes` leaves."""
-    autocasts = torch.is_autocast_enabled
-    return torch.is_inference_mode_enabled() or autocasts("cpu") or autocasts("cuda")
+    return torch.is_inference_mode_enabled() or _autocasts()
 
 
 @contextlib.contextmanager
@@ -43,7 +49,7 @@ def plain_modes() -> Iterator[None]:
     """Leaves inference mode and autocast. Whether XLA calls back on a thread in them is chance."""
     with contextlib.ExitStack() as modes:
         modes.enter_context(torch.inference_mode(False))
-        for device in filter(torch.is_autocast_enabled, ("cpu", "cuda")):
+        for device in filter(torch.is_autocast_enabled, _AUTOCAST_DEVICES):
             modes.enter_context(torch.autocast(device, enabled=False))
         yield
 

@@ -78,7 +78,7 @@ def peek(tensor: Any) -> Any:
     described = tensor if _HAS_EXCHANGE_API else to_dlpack(tensor)
     if held.resizable():
         return described, held, held.data_ptr() + held.nbytes(), storage.pin
-    return described, held, _NO_END, None
+    return None if storage.is_transient(held) else (described, held, _NO_END, None)
 
 
 def is_wrapper(cls: type[torch.Tensor]) -> bool:
@@ -110,7 +110,7 @@ class TorchSource(Source):
         super().__init__(adapter, tensor, info)
         if tensor.is_neg() or tensor.is_conj():
             self.facts |= _core.UNRESOLVED
-        if not devices.can_lend(info.device):
+        if not devices.can_lend(info.device) or storage.is_transient(self._hold.storage):
             self.facts |= _core.NO_EXPORT
 
     def export(self, stream: int | None) -> _core.Tensor:

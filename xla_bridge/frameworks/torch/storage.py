@@ -17,6 +17,8 @@ from xla_bridge.frameworks.torch import private
 _EXCLUSIVE = "_xla_bridge_exclusive"
 # Set on a GPU storage that the borrower of a dropped loan may still be reading.
 _LENT = "_xla_bridge_lent"
+# Set on a host storage over a buffer that XLA has lent for one callback, which no loan may outlive.
+_TRANSIENT = "_xla_bridge_transient"
 
 _NUMPY_DTYPES = frozenset(
     {torch.float32, torch.float16, torch.float64, torch.int32, torch.int64, torch.uint8, torch.bool}
@@ -25,6 +27,14 @@ _NUMPY_DTYPES = frozenset(
 
 def mark_exclusive(storage: torch.UntypedStorage) -> None:
     setattr(storage, _EXCLUSIVE, True)
+
+
+def mark_transient(storage: torch.UntypedStorage) -> None:
+    setattr(storage, _TRANSIENT, True)
+
+
+def is_transient(storage: torch.UntypedStorage) -> bool:
+    return hasattr(storage, _TRANSIENT)
 
 
 def is_torchs_alone(storage: torch.UntypedStorage) -> bool:
