@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import torch
+from torch.utils.checkpoint import checkpoint
 
 import xla_bridge as xb
 from tests import packages, processes
@@ -75,6 +76,39 @@ def test_state_dict_and_deep_copy_carry_statistics_and_keys():
     torch.testing.assert_close((restored(x), copied(x)), (second, second))
     (first + second).sum().backward()
     assert {p.grad is None for p in copied.parameters()} == {True}
+
+
+@packages.needs("flax")
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_checkpointing_repeats_the_draws_of_the_forward_pass(reentrant):
+    module, twin = (xb.wrap_jax_module(nnx.Dropout(0.5, rngs=nnx.Rngs(0))) for _ in range(2))
+    for _ in range(2):
+        x = torch.ones(64, requires_grad=True)
+        masks = [checkpoint(module, x, use_reentrant=reentrant) for _ in range(2)]
+        sum(masks).sum().backward()
+        torch.testing.assert_close(x.grad, sum(masks))
+        torch.testing.assert_close(masks, [twin(torch.ones(64)) for _ in masks])
+
+
+@packages.needs("flax")
+def test_one_layer_can_be_in_another_mode():
+    model = nnx_model()
+    module = xb.wrap_jax_module(model).train()
+    module.get_submodule("layers.1").eval()
+    model.layers[1].eval()
+    assert_close(module(torch.tensor(X)), model(X))
+    assert not module.state_dict()["layers.1.mean"].any()
+
+
+@packages.needs("equinox")
+def test_one_equinox_layer_can_be_in_another_mode():
+    def block():
+        return eqx.nn.Sequential([eqx.nn.Linear(3, 3, key=jax.random.key(0)), eqx.nn.Dropout(1)])
+
+    module = xb.wrap_jax_module(eqx.nn.Sequential([block()])).train()
+    assert not module(torch.tensor(X[0])).any()
+    module.get_submodule("layers.0").eval()
+    assert_close(module(torch.tensor(X[0])), block()[0](X[0]))
 
 
 @packages.needs("flax")

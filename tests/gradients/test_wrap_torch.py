@@ -7,6 +7,7 @@ import threading
 import weakref
 
 import jax
+import jax.export
 import jax.numpy as jnp
 import numpy as np
 import optax
@@ -78,6 +79,9 @@ TRANSFORMS = {
     "jacfwd": lambda f: jax.jacfwd(f, 0),
     "hessian": lambda f: jax.hessian(loss_of(f)),
     "penalty": lambda f: jax.grad(lambda w, x: jnp.square(jax.grad(loss_of(f), 1)(w, x)).sum()),
+    "grad_by_cotangent": lambda f: (
+        lambda w, x: jax.grad(lambda c: jnp.sin(jax.vjp(f, w, x)[1](c)[0]).sum())(x)
+    ),
     "two_uses": lambda f: lambda w, x: jax.grad(lambda t: (f(t, w) + f(w.T, t)).sum())(w),
     "grad_checkpoint": lambda f: both_grads(jax.checkpoint(f)),
     "grad_shard_map": lambda f: jax.jit(both_grads(mapped_over_devices(f))),
@@ -240,6 +244,25 @@ class WhatTorchRunsTest(parameterized.TestCase):
     )
     def test_function_that_uses_autograd_itself(self, cube, transform):
         assert_close(transform(xb.wrap_torch(cube))(X), transform(lambda x: x**3)(X))
+
+    def test_forward_mode_respects_a_no_grad_block(self):
+        def scaled(x):
+            with torch.no_grad():
+                scale = x.sin()
+            return scale * x
+
+        assert_close(jax.jvp(xb.wrap_torch(scaled), (X,), (X,))[1], jnp.sin(X) * X)
+
+    def test_backward_pass_that_autograd_cannot_see_into(self):
+        class Opaque(OldStyle):
+            @staticmethod
+            def backward(ctx, cotangent):
+                return OldStyle.backward(ctx, cotangent).detach()
+
+        wrapped = xb.wrap_torch(Opaque.apply)
+        assert_close(jax.grad(lambda x: wrapped(x).sum())(X), 3 * X**2)
+        with self.assertRaisesRegex(Exception, "gradient would be wrong"):
+            jax.block_until_ready(jax.jvp(wrapped, (X,), (X,)))
 
     def test_int32_labels(self):
         labels, loss = jnp.arange(8) % 4, xb.wrap_torch(torch.nn.CrossEntropyLoss())

@@ -107,6 +107,8 @@ class ModuleTest(parameterized.TestCase):
             xb.wrap_torch(torch.nn.Linear(4, 4)).apply({"wieght": W}, X)
         with self.assertRaisesRegex(TypeError, r"nn\.Module"):
             xb.wrap_torch(in_torch).apply({}, X)
+        with self.assertRaisesRegex(TypeError, "params must be a dict"):
+            xb.wrap_torch(torch.nn.Tanh()).apply(X)
 
     def test_eager_call_has_read_the_module_when_it_returns(self):
         layer, slow = torch.nn.Linear(256, 256), jax.jit(lambda x: jnp.tanh(x @ x))
@@ -279,6 +281,21 @@ class StateTest(parameterized.TestCase):
         alone = np.stack([drop(key, X) for key in keys])
         assert_holds(jax.vmap(drop, (0, None))(keys, X), alone)
         assert_holds(jax.vmap(drop, (None, 0))(keys[0], jnp.stack([X, X])), alone[[0, 0]])
+
+    def test_pure_call_refuses_a_counter_but_not_a_cache(self):
+        class Counting(torch.nn.Module):
+            def __init__(self, step):
+                super().__init__()
+                self.step, self.seen = step, 0
+
+            def forward(self, x):
+                self.seen = max(self.seen, len(x)) + self.step
+                return x * self.seen
+
+        key = jax.random.key(0)
+        assert_close(xb.wrap_torch(Counting(0)).pure(None, None, key, X)[0], X * 8)
+        with self.assertRaisesRegex(ValueError, "attribute 'seen'"):
+            xb.wrap_torch(Counting(1)).pure(None, None, key, X)
 
     @pytest.mark.private_api
     def test_pure_call_asks_for_what_it_lacks(self):

@@ -130,13 +130,15 @@ def run(f, seed):
     chosen = [*draw.choices(DERIVATIVES, k=draw.randint(1, 2)), *draw.sample(OTHERS, 2)]
     draw.shuffle(chosen)
     for i, transform in enumerate(chosen):
+        # JAX has no reverse mode through that loop, and its forward mode fails in shard_map.
         if transform in DERIVATIVES and while_loop in chosen[:i]:
-            chosen[i] = jvp  # JAX has no reverse mode through that loop.
+            chosen[i] = jit if shard_map in chosen[i:] else jvp
         program = chosen[i](program, draw.randrange(2))
     return program(*(jnp.array([draw.uniform(-1, 1) for _ in range(3)]) for _ in range(2)))
 
 
-@pytest.mark.parametrize("seed", range(PROGRAMS))
+@pytest.mark.parametrize("seed", [*range(PROGRAMS), 70])
 def test_program_equals_its_native_twin(seed):
+    # Seed 70 differentiates a gradient by its cotangent alone.
     with tensors.x64():
         np.testing.assert_allclose(run(WRAPPED, seed), run(NATIVE, seed), rtol=1e-9, atol=1e-12)

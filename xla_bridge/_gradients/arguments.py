@@ -208,7 +208,7 @@ def split_result(tree: Any, *kinds: Any) -> tuple[Frame, list[list[Any]]]:
             raise TypeError(
                 f"Cannot return result{path}: a {type(leaf).__name__} is not a tree, and this one "
                 f"holds a tensor at {inner}. Return its tensors in a tuple, dict or dataclass, or "
-                "register the type as a pytree."
+                "register the type as a pytree. For a Hugging Face cache, pass use_cache=False."
             )
     return frame, splitter.groups
 

@@ -10,7 +10,7 @@ import functools
 import inspect
 import sys
 from collections.abc import Callable, Mapping
-from typing import Any, Self
+from typing import Any, NoReturn, Self
 
 import jax
 import jax.numpy as jnp
@@ -18,11 +18,17 @@ import numpy as np
 import torch
 
 from xla_bridge._gradients.jax_in_torch import WrappedJax
+from xla_bridge._gradients.jax_operator import is_traced
 from xla_bridge._gradients.kernels import encode
 from xla_bridge._routes import ROUTES
+from xla_bridge.frameworks.torch import private
 
 # Parameters by which a function is told its mode, each with its value in training.
 _MODE_FLAGS = {"train": True, "training": True, "is_training": True, "deterministic": False}
+# How many of the latest calls torch's checkpointing can repeat with the same draws.
+_REPLAYABLE_CALLS = 1024
+
+_Modes = tuple[tuple[tuple[Any, ...], bool], ...]
 
 
 def _is_instance(value: Any, module: str, name: str) -> bool:
@@ -43,28 +49,40 @@ class _Model:
     Attributes:
         trees: Its state, as a pair of trees: what is trained, and what is not.
         call: From `(trees, training, args, kwargs)` to the result and the new second tree.
-            `training` is None for the mode that the model came in.
+            `training` has the modes that were set, each with the path of its part, parents first.
         parameters: Those of the user's function, of which `args` starts at the first.
         key_parameter: The keyword by which it takes a PRNG key, if it needs one.
+        random_state: The paths in `trees` of the keys and counters that it draws from otherwise.
     """
 
     trees: Any
-    call: Callable[[Any, bool | None, Any, Any], tuple[Any, Any]]
+    call: Callable[[Any, _Modes, Any, Any], tuple[Any, Any]]
     parameters: list[str]
     key_parameter: str | None = None
+    random_state: frozenset[Any] = frozenset()
+
+
+def _child(node: Any, key: Any) -> Any:
+    """Follows one step of a path in JAX's trees. NNX gives an attribute as the key of a dict."""
+    (step,) = (getattr(key, field) for field in ("name", "key", "idx") if hasattr(key, field))
+    is_attribute = isinstance(step, str) and not isinstance(node, Mapping)
+    return getattr(node, step) if is_attribute else node[step]
 
 
 def _nnx_model(model: Any) -> _Model:
     nnx = sys.modules["flax.nnx"]
     graph, *trees = nnx.split(model, nnx.Param, ...)
 
-    def call(trees: Any, training: bool | None, args: Any, kwargs: Any) -> tuple[Any, Any]:
+    def call(trees: Any, training: _Modes, args: Any, kwargs: Any) -> tuple[Any, Any]:
         model = nnx.merge(graph, *trees)
-        if training is not None:
-            model.train() if training else model.eval()
+        for path, mode in training:
+            if isinstance(part := functools.reduce(_child, path, model), nnx.Module):
+                part.train() if mode else part.eval()
         return model(*args, **kwargs), nnx.split(model, nnx.Param, ...)[2]
 
-    return _Model(trees, call, list(_parameters_of(model.__call__)))
+    random = jax.tree.leaves_with_path([None, nnx.state(model, nnx.RngState)])
+    parameters = list(_parameters_of(model.__call__))
+    return _Model(trees, call, parameters, random_state=frozenset(path for path, _ in random))
 
 
 def _linen_model(apply: Any, variables: Mapping[str, Any]) -> _Model:
@@ -75,8 +93,10 @@ def _linen_model(apply: Any, variables: Mapping[str, Any]) -> _Model:
         )
     others = {name: tree for name, tree in variables.items() if name != "params"}
 
-    def call(trees: Any, training: bool | None, args: Any, kwargs: Any) -> tuple[Any, Any]:
+    def call(trees: Any, training: _Modes, args: Any, kwargs: Any) -> tuple[Any, Any]:
         params, others = trees
+        if "mutable" in kwargs:
+            raise TypeError("A module writes every collection to its buffers. Leave out mutable=.")
         result, updated = apply({"params": params, **others}, *args, mutable=list(others), **kwargs)
         return result, {name: updated[name] for name in others}
 
@@ -93,11 +113,17 @@ def _needs_key(function: Any, tree: Any) -> bool:
     return key.default is key.empty or any(map(is_dropout, jax.tree.leaves(tree, is_dropout)))
 
 
+def _in_mode(model: Any, path: tuple[Any, ...], training: bool) -> Any:
+    equinox = sys.modules["equinox"]
+    part = functools.partial(functools.reduce, _child, path)
+    return equinox.tree_at(part, model, equinox.nn.inference_mode(part(model), not training))
+
+
 def _pytree_model(model: Any, state: Any) -> _Model:
-    def call(trees: Any, training: bool | None, args: Any, kwargs: Any) -> tuple[Any, Any]:
+    def call(trees: Any, training: _Modes, args: Any, kwargs: Any) -> tuple[Any, Any]:
         model, state = trees
-        if training is not None and "equinox" in sys.modules:
-            model = sys.modules["equinox"].nn.inference_mode(model, not training)
+        for path, mode in training if "equinox" in sys.modules else ():
+            model = _in_mode(model, path, mode)
         if state is None:
             return model(*args, **kwargs), None
         result, state = model(*args, state=state, **kwargs)
@@ -108,7 +134,7 @@ def _pytree_model(model: Any, state: Any) -> _Model:
 
 
 def _function_model(apply: Any, params: Any) -> _Model:
-    def call(trees: Any, training: bool | None, args: Any, kwargs: Any) -> tuple[Any, Any]:
+    def call(trees: Any, training: _Modes, args: Any, kwargs: Any) -> tuple[Any, Any]:
         return apply(trees[0], *args, **kwargs), None
 
     key = "key" if _needs_key(apply, None) else None
@@ -133,7 +159,10 @@ def _model_of(model: Any, params: Any) -> _Model:
 class _Function:
     """The model as a pure function of its arrays, which it does not hold."""
 
-    def __init__(self, model: _Model, decoders: dict[int, Callable[[Any], Any]]) -> None:
+    def __init__(
+        self, model: _Model, decoders: dict[int, Callable[[Any], Any]], parts: list[tuple[Any, ...]]
+    ) -> None:
+        self._parts = [*parts, ()]
         self._structure: Any
         leaves, self._structure = jax.tree.flatten(model.trees)
         self._leaves = [None if i in decoders else leaf for i, leaf in enumerate(leaves)]
@@ -142,7 +171,7 @@ class _Function:
         self._call = model.call
 
     def __call__(
-        self, arrays: list[Any], training: bool | None, seed: Any, args: Any, kwargs: Any
+        self, arrays: list[Any], modes: Any, seed: Any, args: Any, kwargs: Any
     ) -> tuple[Any, dict[int, Any]]:
         """Returns the model's result, and the arrays that it has changed, by position."""
         leaves = list(self._leaves)
@@ -153,6 +182,7 @@ class _Function:
             for name, words in seed.items()
         }
         trees = self._structure.unflatten(leaves)
+        training = tuple((self._parts[part], mode) for part, mode in modes)
         result, state = self._call(trees, training, args, {**keys, **kwargs})
         updated = dict(enumerate(jax.tree.leaves(state), self._first_of_state))
         if len(updated) != len(leaves) - self._first_of_state:
@@ -169,6 +199,9 @@ class _Function:
     def __deepcopy__(self, memo: Any) -> Self:
         return self
 
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("A module from wrap_jax_module cannot be pickled. Save its state_dict().")
+
 
 def _names(path: Any) -> list[str]:
     """Returns the steps of a path in JAX's trees, as names that a module can have."""
@@ -180,7 +213,17 @@ def _names(path: Any) -> list[str]:
     return [f"{step}_" if step in taken else step for step in steps or ["params"]]
 
 
-class JaxModule(torch.nn.Module):
+class _Part(torch.nn.Module):
+    """A branch of the model's tree, which knows whether `train` or `eval` has been called on it."""
+
+    _jax_training: bool | None = None
+
+    def train(self, mode: bool = True) -> Self:
+        self._jax_training = mode
+        return super().train(mode)
+
+
+class JaxModule(_Part):
     """What `wrap_jax_module` returns. Its children are the branches of the model's tree."""
 
     def __init__(self, model: Any, params: Any) -> None:
@@ -188,7 +231,10 @@ class JaxModule(torch.nn.Module):
         described = _model_of(model, params)
         self._jax_parameters = described.parameters
         self._jax_key_parameter = described.key_parameter
-        self._jax_training: bool | None = None
+        # The parts that can have a mode of their own: their names, and their paths in the model.
+        self._jax_parts: list[tuple[list[str], tuple[Any, ...]]] = []
+        self._jax_keys: list[int] = []  # Which of the arrays are PRNG keys or their counters.
+        self._jax_replays: dict[int, list[torch.Tensor]] = {}
         self._jax_paths: list[list[str]] = []
         self._jax_is_state: list[bool] = []
         decoders = {}
@@ -196,19 +242,29 @@ class JaxModule(torch.nn.Module):
             if isinstance(leaf, jax.Array | np.ndarray):
                 data, decoders[i] = encode(jnp.asarray(leaf))
                 tensor = ROUTES["torch"](data, None, True, False, "K", "check")
-                self._register(_names(path[1:]), tensor, is_state=path[0].idx == 1)
+                if path in described.random_state:
+                    self._jax_keys.append(len(self._jax_paths))
+                # Of an Equinox model's two trees, only the first is made of its layers.
+                steps = path[1:] if path[0].idx == 0 or params is None else ()
+                self._register(_names(path[1:]), steps, tensor, is_state=path[0].idx == 1)
         if not decoders and params is None and jax.tree.leaves(model) == [model]:
             raise TypeError(
                 f"wrap_jax_module finds no arrays in a {type(model).__name__}, which is not a "
                 "pytree. Pass its parameters too, or use wrap_jax for a function that has none."
             )
-        self._jax_function = WrappedJax(_Function(described, decoders))
+        self._jax_function = WrappedJax(
+            _Function(described, decoders, [s for _, s in self._jax_parts])
+        )
 
-    def _register(self, path: list[str], tensor: torch.Tensor, *, is_state: bool) -> None:
+    def _register(
+        self, path: list[str], steps: tuple[Any, ...], tensor: torch.Tensor, *, is_state: bool
+    ) -> None:
         owner: Any = self
-        for name in path[:-1]:
+        for depth, name in enumerate(path[:-1], 1):
             if not hasattr(owner, name):
-                owner.add_module(name, torch.nn.Module())
+                owner.add_module(name, _Part())
+                if steps:
+                    self._jax_parts.append((path[:depth], steps[:depth]))
             owner = getattr(owner, name)
         while hasattr(owner, path[-1]):
             path[-1] += "_"
@@ -219,17 +275,42 @@ class JaxModule(torch.nn.Module):
         self._jax_paths.append(path)
         self._jax_is_state.append(is_state)
 
-    def train(self, mode: bool = True) -> Self:
-        self._jax_training = mode
-        return super().train(mode)
+    def _at(self, path: list[str]) -> Any:
+        found: Any = self
+        for name in path:
+            found = getattr(found, name)
+        return found
+
+    def _modes(self) -> tuple[tuple[int, bool], ...]:
+        """Returns each mode that differs from its parent's, by part. The whole model is -1."""
+        modes = [] if self._jax_training is None else [(-1, self._jax_training)]
+        for i, (path, _) in enumerate(self._jax_parts):
+            mode = self._at(path)._jax_training
+            if mode is not None and mode != self._at(path[:-1])._jax_training:
+                modes.append((i, mode))
+        return tuple(modes)
+
+    def _replay(self, inputs: list[torch.Tensor]) -> bool:
+        """Gives `inputs` the keys of the call that this one repeats, if it repeats one.
+
+        torch's checkpointing runs a call again with its generator as it was, but our keys have
+        moved on. So a draw from that generator names each call.
+        """
+        if not self._jax_keys or torch.compiler.is_compiling() or is_traced(inputs):
+            return False
+        name = int(torch.randint(2**62, (), device="cpu"))
+        # A call outside the backward pass draws on, even after manual_seed.
+        if name in self._jax_replays and private.may_be_in_backward_pass():
+            for position, tensor in zip(self._jax_keys, self._jax_replays[name], strict=True):
+                inputs[position] = tensor
+            return True
+        self._jax_replays[name] = [inputs[position] for position in self._jax_keys]
+        if len(self._jax_replays) > _REPLAYABLE_CALLS:
+            del self._jax_replays[next(iter(self._jax_replays))]
+        return False
 
     def forward(self, /, *args: Any, **kwargs: Any) -> Any:
-        tensors = []
-        for path in self._jax_paths:
-            found: Any = self
-            for name in path:
-                found = getattr(found, name)
-            tensors.append(found)
+        tensors = [self._at(path) for path in self._jax_paths]
         # The backward pass needs the state as it was before this call's update.
         pairs = zip(tensors, self._jax_is_state, strict=True)
         inputs = [tensor.clone() if is_state else tensor for tensor, is_state in pairs]
@@ -240,8 +321,10 @@ class JaxModule(torch.nn.Module):
         if key is not None and key not in kwargs and key not in self._jax_parameters[: len(args)]:
             device = tensors[0].device if tensors else None
             seed[key] = torch.randint(2**31 - 1, (2,), dtype=torch.int32, device=device)
-        result, updates = self._jax_function(inputs, self._jax_training, seed, args, kwargs)
+        is_replay = self._replay(inputs)
+        result, updates = self._jax_function(inputs, self._modes(), seed, args, kwargs)
         with torch.no_grad():
             for position, update in updates.items():
-                tensors[position].copy_(update)
+                if not (is_replay and position in self._jax_keys):
+                    tensors[position].copy_(update)
         return result

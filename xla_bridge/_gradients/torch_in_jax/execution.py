@@ -23,6 +23,7 @@ from xla_bridge._gradients.torch_in_jax.operations import (
     Setting,
     Tape,
     Vjp,
+    any_is_true,
     conjugates,
     dense,
 )
@@ -165,10 +166,10 @@ class Execution:
                 cotangents = conjugates(tensors[operation.first_linear :])
                 return conjugates(tape.pull_back(operation.varied, operation.given, cotangents))
         outputs, faults = operation.run(tensors, setting)
-        if _any(faults) and operation.call.is_random:
+        if any_is_true(faults) and operation.call.is_random:
             # The forward pass may have drawn for one example at a time.
             outputs, faults = operation.run(tensors, setting.but(vectorized=False))
-        if _any(faults):
+        if any_is_true(faults):
             raise RuntimeError(
                 "The torch function gave another result when a derivative ran it again, or has a "
                 "backward pass that autograd cannot transpose, so its gradient would be wrong. It "
@@ -186,7 +187,3 @@ class Execution:
             outputs, token = operation.run(tensors, setting)[0], NO_TOKEN
         token_tensor = torch.from_numpy(np.array(token, np.uint32))
         return [*(dense(output.detach()) for output in outputs), token_tensor]
-
-
-def _any(faults: Tensors) -> bool:
-    return any(bool(fault.any()) for fault in faults)

@@ -35,8 +35,6 @@ class Traits:
         needs_grad: It calls autograd itself, and so cannot run under `no_grad`.
         needs_int64: It fails on int32, which is what JAX has for indices and labels.
         needs_substitution: It may reach its module's own tensors past the replacements.
-        has_forward_mode: torch's forward mode gives the transpose of its gradient. That is not so
-            for a `no_grad` block, which it ignores, or a custom operator, which it takes for zero.
     """
 
     frame: Frame
@@ -49,7 +47,6 @@ class Traits:
     needs_grad: bool = True
     needs_int64: bool = False
     needs_substitution: bool = True
-    has_forward_mode: bool = False
 
 
 class Binding:

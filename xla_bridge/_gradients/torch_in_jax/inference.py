@@ -46,23 +46,23 @@ def declared(result_shape: Any) -> Traits:
     return Traits(frame, results, is_declared=True)
 
 
-def inferred(bind: Callable[[], Binding], inputs: Shapes, *, may_replace: bool) -> Traits:
+def inferred(bind: Callable[[], Binding], inputs: Shapes, *, is_pure: bool) -> Traits:
     """Runs the function without data, or else on zeros.
 
     Args:
         bind: Returns a new binding. A trial run may leave tensors without data in its module.
-        may_replace: The module may assign to a buffer instead of updating it in place.
+        is_pure: The call is of `pure`, whose module may also assign to a buffer.
     """
     has_int32 = any(each.dtype == np.int32 for each in inputs)
     # Each as (needs_grad, needs_int64), the plainest first.
     ways = list(itertools.product((False, True), (False, True)[: 1 + has_int32]))
     errors: list[Exception] = []
     # The function may itself call JAX, which must not join the trace that we are in.
-    with eagerly(), supervision.plain_modes():
+    with eagerly(), supervision.plain_modes(), supervision.quietly():
         for trial in (_without_data, _on_zeros) if supervision.CAN_WATCH else (_on_zeros,):
             errors.clear()
             for needs_grad, needs_int64 in ways:
-                run = _Run(bind(), inputs, needs_int64=needs_int64, may_replace=may_replace)
+                run = _Run(bind(), inputs, needs_int64=needs_int64, is_pure=is_pure)
                 try:
                     with torch.set_grad_enabled(needs_grad):
                         traits = trial(run)
@@ -86,14 +86,14 @@ class _Run:
     """One trial. The tensors that stand for a module's own buffers are copies of the real ones."""
 
     def __init__(
-        self, binding: Binding, shapes: Shapes, *, needs_int64: bool, may_replace: bool
+        self, binding: Binding, shapes: Shapes, *, needs_int64: bool, is_pure: bool
     ) -> None:
         self.binding = binding
         self.shapes = shapes
         self.replaced: set[int] = set()
         self.needs_substitution = False
         self._needs_int64 = needs_int64
-        self._may_replace = may_replace
+        self._is_pure = is_pure
 
     def inputs(self, making_zeros: contextlib.AbstractContextManager[Any]) -> Tensors:
         slots, device = self.binding.slots, self.binding.device()
@@ -111,14 +111,17 @@ class _Run:
                 tensors[i] = own.detach().clone()
         return tensors
 
-    def __call__(self, tensors: Tensors, *modes: Any) -> Traits:
+    def __call__(self, tensors: Tensors, mode: Any) -> Traits:
         binding = self.binding
         with binding.holding(tensors, substitute=True) as substitution:
             try:
-                with contextlib.ExitStack() as entered:
-                    for mode in modes:
-                        entered.enter_context(mode)
+                with mode:
+                    before = modules.numbers(binding.fn)
                     result = binding.call(tensors)
+                    # A cache settles after one call, and a counter does not.
+                    if self._is_pure and (after := modules.numbers(binding.fn)) != before:
+                        binding.call(tensors)
+                        _refuse_changes(after, modules.numbers(binding.fn))
             except modules.UnreplaceableError:
                 raise
             except Exception as error:
@@ -133,7 +136,7 @@ class _Run:
         for i, name in enumerate(self.binding.names):
             now = slots.read(i) if slots else None
             if not any(now is tensor for tensor in tensors):
-                if not self._may_replace:
+                if not self._is_pure:
                     raise ValueError(
                         f"The module replaces its buffer {name!r}. Update it in place, or pass it "
                         "in the state of pure()."
@@ -141,22 +144,29 @@ class _Run:
                 self.replaced.add(i)
 
 
+def _refuse_changes(before: dict[str, Any], after: dict[str, Any]) -> None:
+    if changed := [name for name, number in after.items() if before.get(name) != number]:
+        raise modules.UnreplaceableError(
+            f"The module changes its attribute {changed[0]!r} in each call, and pure() has no hidden "
+            "state. Make it a buffer, and pass that in state."
+        )
+
+
 def _without_data(run: _Run) -> Traits:
     # Only the inputs lack data, so a table that the function builds and keeps is a real one.
     tensors = run.inputs(supervision.without_data())
-    seen, grad_modes = supervision.Rehearsal(tensors), supervision.GradModes()
+    seen = supervision.Rehearsal(tensors)
     try:
-        traits = run(tensors, seen, grad_modes)
+        traits = run(tensors, seen)
     except supervision.WouldWrite:
         raise ValueError(
             "The torch function updates a tensor that is neither an input nor a buffer of the "
             "wrapped module, and the backward pass would update it again. Wrap the module that "
-            "owns it, or pass it in."
+            "owns it, or pass it in. A parameter must be initialized before the module is wrapped."
         ) from None
     traits.is_proven, traits.is_random = True, seen.draws > 0
     traits.written = frozenset(seen.written | run.replaced)
     traits.needs_substitution = run.needs_substitution
-    traits.has_forward_mode = not (seen.has_custom_operators or grad_modes.were_changed)
     storages = [weakref.ref(tensor.untyped_storage()) for tensor in tensors]
     del tensors, seen
     traits.keeps_inputs = any(storage() is not None for storage in storages)

@@ -122,6 +122,16 @@ def named_tensors(module: torch.nn.Module) -> dict[str, torch.Tensor]:
     }
 
 
+def numbers(fn: Any) -> dict[str, str]:
+    """Returns the attributes of a module and its children that are Python numbers."""
+    return {
+        f"{path}.{name}".lstrip("."): repr(value)
+        for path, module in (fn.named_modules() if isinstance(fn, torch.nn.Module) else ())
+        for name, value in vars(module).items()
+        if isinstance(value, int | float)
+    }
+
+
 class Slots:
     """The places in a module of the tensors that `names` replace.
 

@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
+import threading
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, TypeVar
 
@@ -27,6 +28,9 @@ SEED = jax.ShapeDtypeStruct((2,), np.uint32)
 TOKEN = jax.ShapeDtypeStruct((), np.uint32)
 
 _NOISE = 1e-5  # What rounding may leave of an element that should be zero.
+
+# torch keeps the level of its forward mode for the whole process, and XLA calls on many threads.
+_in_forward_mode = threading.RLock()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,6 +56,10 @@ class Setting:
 # Outputs, and boolean tensors of which any that is true means that the outputs are wrong. Inside
 # `torch.vmap` nothing can branch on them, so they are returned.
 Outcome = tuple[Tensors, Tensors]
+
+
+def any_is_true(faults: Tensors) -> bool:
+    return any(bool(fault.any()) for fault in faults)
 
 
 class Operation:
@@ -163,6 +171,11 @@ def _gradients(
     ]
 
 
+def _are_on_a_tape(tensors: Tensors) -> bool:
+    """Whether an outer derivative follows what is computed from any of `tensors`."""
+    return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
+
+
 class Tape:
     """A run of an operation under plain autograd, which takes any function that torch takes."""
 
@@ -171,7 +184,7 @@ class Tape:
     ) -> None:
         self.varied = varied
         self._call = operation.call
-        self._is_nested = torch.is_grad_enabled() and any(t.requires_grad for t in tensors)
+        self._is_nested = _are_on_a_tape(tensors)
         tensors = list(tensors)
         with torch.enable_grad():
             for i in varied:
@@ -196,7 +209,7 @@ class Tape:
                 [self.outputs[i] for i in given],
                 [self._leaves[i] for i in varied],
                 cotangents,
-                create_graph=create_graph or self._is_nested,
+                create_graph=create_graph or self._is_nested or _are_on_a_tape(cotangents),
                 others=[tensor for tensor in replaced if tensor.requires_grad],
             )
 
@@ -276,22 +289,37 @@ class Vjp(Derivative):
         return f"vjp({self.parent})"
 
 
-def _inner_product(left: Sequence[torch.Tensor], right: Sequence[torch.Tensor]) -> torch.Tensor:
-    """Returns the product's terms, in one vector."""
-    terms = (
-        (a.detach().conj() * b.detach()).real.flatten() for a, b in zip(left, right, strict=True)
-    )
-    return torch.cat([each.float() for each in terms])
+def _probes(values: Tensors) -> Tensors:
+    """Cotangents for `values`. Uneven ones give `_are_not_transposes` nothing to cancel."""
+    return [
+        torch.arange(1, y.numel() + 1, device=y.device).sin().view(y.shape).to(y.dtype)
+        for y in values
+    ]
+
+
+def _are_not_transposes(
+    tangents: Tensors, pushed: Tensors, cotangents: Tensors, pulled: Tensors
+) -> torch.Tensor:
+    """Whether a JVP and a VJP disagree on the one inner product that they have in common."""
+
+    def terms(left: Tensors, right: Tensors) -> torch.Tensor:
+        pairs = zip(left, right, strict=True)
+        return torch.cat(
+            [(a.detach().conj() * b.detach()).real.flatten().float() for a, b in pairs]
+        )
+
+    here, there = terms(cotangents, pushed), terms(pulled, tangents)
+    tolerance = 1e-3 if all(t.dtype.itemsize > 2 for t in (*cotangents, *tangents)) else 0.1
+    return (here.sum() - there.sum()).abs() > tolerance * (here.norm() + there.norm())
 
 
 class Jvp(Derivative):
-    def __init__(
-        self, parent: Operation, varied: Indexes, given: Indexes, is_checked: bool
-    ) -> None:
-        super().__init__(parent, varied, given, is_checked)
-        self._ways = [self._forward_mode, self._transposed_vjp]
-        if not self.call.function.traits.has_forward_mode:
-            self._ways.reverse()
+    """The transpose of torch's gradient, which is what JAX's rules take a JVP to be.
+
+    Both ways to it are checked against that gradient, since each can be silently wrong. A backward
+    pass that autograd cannot see into counts as zero in the first. Torch's forward mode ignores a
+    `no_grad` block, and takes a custom operator for zero.
+    """
 
     def _ends(self, of_inputs: Shapes, of_outputs: Shapes) -> tuple[Shapes, Shapes]:
         return of_inputs, of_outputs
@@ -299,35 +327,26 @@ class Jvp(Derivative):
     def _apply(
         self, primals: Tensors, linear: Tensors, setting: Setting
     ) -> tuple[Tensors, Outcome]:
-        # Many of torch's operations have only one of a forward rule and a second derivative.
-        first, second = self._ways
+        # Many of torch's operations have only one of a second derivative and a forward rule.
         try:
-            return first(primals, linear, setting)
+            values, outcome = self._transposed_vjp(primals, linear, setting)
         except Exception as error:
             try:
-                return second(primals, linear, setting)
+                return self._forward_mode(primals, linear, setting)
             except Exception:
                 raise error from None
-
-    def _forward_mode(
-        self, primals: Tensors, tangents: Tensors, setting: Setting
-    ) -> tuple[Tensors, Outcome]:
-        partial = functools.partial(self._partial, primals, setting)
-        chosen = tuple(primals[i].contiguous() for i in self.varied)
-        values, outputs, faults = torch.func.jvp(partial, chosen, tuple(tangents), has_aux=True)  # type: ignore[misc]
-        return values, (list(outputs), faults)
+        if not setting.functional and any_is_true(outcome[1]):
+            with contextlib.suppress(Exception):
+                return self._forward_mode(primals, linear, setting)
+        return values, outcome
 
     def _transposed_vjp(
         self, primals: Tensors, tangents: Tensors, setting: Setting
     ) -> tuple[Tensors, Outcome]:
         """The VJP is linear in its cotangents, so its own VJP is the JVP."""
-        is_nested = torch.is_grad_enabled() and any(t.requires_grad for t in (*primals, *tangents))
+        is_nested = _are_on_a_tape([*primals, *tangents])
         values, pull_back, faults = self._linearize(primals, setting)
-        # Any cotangents would do. Uneven ones give the check below nothing to cancel.
-        probes = [
-            torch.arange(1, y.numel() + 1, device=y.device).sin().view(y.shape).to(y.dtype)
-            for y in values
-        ]
+        probes = _probes(values)
         if setting.functional:
             gradients, transposed = torch.func.vjp(pull_back, probes)[:2]
             (outputs,) = transposed(tangents)
@@ -335,11 +354,20 @@ class Jvp(Derivative):
             with torch.enable_grad():
                 gradients = pull_back([p.requires_grad_() for p in probes], create_graph=True)
             outputs = _gradients(gradients, probes, tangents, create_graph=is_nested, others=[])
-        # A backward pass that autograd cannot see into would silently count as zero here.
-        here, there = _inner_product(probes, outputs), _inner_product(gradients, tangents)
-        tolerance = 1e-3 if all(t.dtype.itemsize > 2 for t in (*values, *tangents)) else 0.1
-        size = here.norm() + there.norm()
-        return values, (outputs, [*faults, (here.sum() - there.sum()).abs() > tolerance * size])
+        fault = _are_not_transposes(tangents, outputs, probes, gradients)
+        return values, (outputs, [*faults, fault])
+
+    def _forward_mode(
+        self, primals: Tensors, tangents: Tensors, setting: Setting
+    ) -> tuple[Tensors, Outcome]:
+        partial = functools.partial(self._partial, primals, setting)
+        chosen = tuple(primals[i].contiguous() for i in self.varied)
+        with _in_forward_mode:
+            values, outputs, faults = torch.func.jvp(partial, chosen, tuple(tangents), has_aux=True)  # type: ignore[misc]
+        probes = _probes(values)
+        gradients = self._linearize(primals, setting)[1](probes)
+        fault = _are_not_transposes(tangents, outputs, probes, gradients)
+        return values, (list(outputs), [*faults, fault])
 
     def __repr__(self) -> str:
         return f"jvp({self.parent})"

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import logging
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -140,6 +141,17 @@ def _taking_generator(operation: Any) -> Any:
     return next((t for t in twins if {a.name for a in t._schema.arguments} == wanted), None)
 
 
+@contextlib.contextmanager
+def quietly() -> Iterator[None]:
+    """Keeps torch from logging a traceback for each operation that fails without data."""
+    logger = logging.getLogger("torch._subclasses.fake_tensor")
+    was_disabled, logger.disabled = logger.disabled, True
+    try:
+        yield
+    finally:
+        logger.disabled = was_disabled
+
+
 class Supervisor(TorchDispatchMode):
     """Counts the draws on this thread, and makes them come from generators of its own.
 
@@ -221,12 +233,10 @@ class Rehearsal(Supervisor):
         self._positions = {id(storage): i for i, storage in enumerate(self._storages)}
         self._made: dict[int, torch.UntypedStorage] = {}
         self.written: set[int] = set()
-        self.has_custom_operators = False
 
     def __torch_dispatch__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        self.has_custom_operators |= func.namespace not in ("aten", "prim", "prims")
         for tensor in filter(_is_strided, _written(func, args, kwargs or {})):
             key = id(tensor.untyped_storage())
             if key in self._positions:
@@ -240,15 +250,3 @@ class Rehearsal(Supervisor):
             for each in filter(_is_strided, results):
                 self._made[id(each.untyped_storage())] = each.untyped_storage()
         return result
-
-
-class GradModes(torch.overrides.TorchFunctionMode):
-    """Notes whether a function has a `no_grad` block or the like."""
-
-    were_changed = False
-
-    def __torch_function__(
-        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
-        self.were_changed |= func is torch._C._set_grad_enabled
-        return func(*args, **(kwargs or {}))

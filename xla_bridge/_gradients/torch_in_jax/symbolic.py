@@ -9,6 +9,7 @@ from fractions import Fraction
 from typing import Any
 
 import jax
+import jax.export
 
 from xla_bridge._gradients.torch_in_jax.function import Traits
 

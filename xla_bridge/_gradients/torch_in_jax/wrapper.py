@@ -66,7 +66,7 @@ class WrappedTorch:
         """Calls the module with `params`, by name, in place of those parameters or buffers."""
         if self._module is None:
             raise TypeError(f"apply needs an nn.Module, and {self.__name__} is not one.")
-        return self._run(params, None, None, args, kwargs)[0]
+        return self._run(_by_name(params, "params"), None, None, args, kwargs)[0]
 
     def pure(
         self,
@@ -86,7 +86,7 @@ class WrappedTorch:
             state: Buffers by name, or None. It must have each one that the module updates.
             key: The JAX key from which every draw comes. It may be None if nothing is drawn.
         """
-        return self._run(params or {}, state or {}, key, args, kwargs)
+        return self._run(_by_name(params, "params"), _by_name(state, "state"), key, args, kwargs)
 
     def _run(
         self,
@@ -201,8 +201,17 @@ class WrappedTorch:
             return inference.declared(self._result_shape(*args, **kwargs))
         if self._result_shape is not None:
             return inference.declared(self._result_shape)
-        infer = functools.partial(inference.inferred, bind, may_replace=is_pure)
+        infer = functools.partial(inference.inferred, bind, is_pure=is_pure)
         return symbolic.inferred(infer, inputs) if symbolic.dimensions(inputs) else infer(inputs)
+
+
+def _by_name(arrays: Any, argument: str) -> Mapping[str, Any]:
+    if not isinstance(arrays, Mapping | None):
+        raise TypeError(
+            f"{argument} must be a dict from names to arrays, got {type(arrays).__name__}. The "
+            "calls are apply(params, *args) and pure(params, state, key, *args)."
+        )
+    return arrays or {}
 
 
 def _is_plain(value: Any) -> bool:

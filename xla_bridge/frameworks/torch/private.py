@@ -20,6 +20,7 @@ def _find(owner: Any, name: str) -> Any:
 _storage_use_count = _find(torch._C, "_storage_Use_Count")
 _use_count = _find(torch.Tensor, "_use_count")
 _swap_data_ptr = _find(torch.UntypedStorage, "_swap_data_ptr_")  # From torch 2.13 on.
+_graph_task_id = _find(torch._C, "_current_graph_task_id")
 _has_base = _find(torch.Tensor, "_base") is not None
 _has_version = _find(torch.Tensor, "_version") is not None
 _has_dual_level = _find(forward_ad, "_current_level") is not None
@@ -78,6 +79,10 @@ def pytree_node(cls: type) -> Any:
 def is_wrapped_by_transform(tensor: torch.Tensor) -> bool:
     """Whether `tensor` is one of those with which torch.func follows a derivative or a batch."""
     return torch.func.debug_unwrap(tensor, recurse=False) is not tensor
+
+
+def may_be_in_backward_pass() -> bool:
+    return _graph_task_id is None or bool(_graph_task_id() >= 0)
 
 
 def in_forward_mode() -> bool:
