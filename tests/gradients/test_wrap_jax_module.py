@@ -103,7 +103,7 @@ def test_one_layer_can_be_in_another_mode():
 @packages.needs("equinox")
 def test_one_equinox_layer_can_be_in_another_mode():
     def block():
-        return eqx.nn.Sequential([eqx.nn.Linear(3, 3, key=jax.random.key(0)), eqx.nn.Dropout(1)])
+        return eqx.nn.Sequential([eqx.nn.Linear(3, 3, key=jax.random.key(0)), eqx.nn.Dropout(1.0)])
 
     module = xb.wrap_jax_module(eqx.nn.Sequential([block()])).train()
     assert not module(torch.tensor(X[0])).any()

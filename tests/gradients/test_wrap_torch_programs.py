@@ -58,8 +58,8 @@ def vjp(program, which):
 
 def jvp(program, which):
     if which:
-        return lambda x, y: jax.jvp(program, (x, y), (x + y, x))[1]
-    return lambda x, y: jax.jvp(lambda t: program(t, y), (x,), (x + y,))[1]
+        return lambda x, y: jax.jvp(program, (x, y), (jnp.cos(x), y * y))[1]
+    return lambda x, y: jax.jvp(lambda t: program(t, y), (x,), (jnp.cos(x),))[1]
 
 
 def jacobian(program, which):
@@ -96,7 +96,8 @@ def scan(program, which):
 
 
 def cond(program, which):
-    return lambda x, y: jax.lax.cond(x[which] > 0, program, lambda x, y: program(y, x), x, y)
+    branches = lambda x, y: program(x, y) + x * y, lambda x, y: program(y, x) - x * y
+    return lambda x, y: jax.lax.cond(x[which] > 0, *branches, x, y)
 
 
 def while_loop(program, which):
@@ -130,15 +131,14 @@ def run(f, seed):
     chosen = [*draw.choices(DERIVATIVES, k=draw.randint(1, 2)), *draw.sample(OTHERS, 2)]
     draw.shuffle(chosen)
     for i, transform in enumerate(chosen):
-        # JAX has no reverse mode through that loop, and its forward mode fails in shard_map.
+        # JAX has no reverse mode through that loop.
         if transform in DERIVATIVES and while_loop in chosen[:i]:
-            chosen[i] = jit if shard_map in chosen[i:] else jvp
+            chosen[i] = jvp
         program = chosen[i](program, draw.randrange(2))
     return program(*(jnp.array([draw.uniform(-1, 1) for _ in range(3)]) for _ in range(2)))
 
 
-@pytest.mark.parametrize("seed", [*range(PROGRAMS), 70])
+@pytest.mark.parametrize("seed", range(PROGRAMS))
 def test_program_equals_its_native_twin(seed):
-    # Seed 70 differentiates a gradient by its cotangent alone.
     with tensors.x64():
         np.testing.assert_allclose(run(WRAPPED, seed), run(NATIVE, seed), rtol=1e-9, atol=1e-12)

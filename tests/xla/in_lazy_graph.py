@@ -11,6 +11,7 @@ import torch_xla
 from torch_xla.debug import metrics
 
 import xla_bridge as xb
+from tests.tensors import eventually
 from tests.gradients.test_wrap_jax import TRANSFORMS, in_torch, operands, wrapped
 
 XLA = torch.device("xla:0")
@@ -39,6 +40,8 @@ def one_execution():
     yield
     assert count("ExecuteTime") == 0
     torch_xla.sync(wait=True)
+    # The thread that ran the graph counts it a moment after it has finished.
+    eventually(lambda: count("ExecuteTime"))
     assert (count("ExecuteTime"), count("TransferFromDeviceTime")) == (1, 0)
     assert (xb.stats().shared, xb.stats().copied) == (before.shared, before.copied)
 

@@ -236,8 +236,9 @@ def _partial_eval(trace: Any, *tracers: Any, execution: Execution) -> Any:
 pe.custom_partial_eval_rules[_primitive] = _partial_eval
 
 
-def _eliminate(used: list[bool], equation: Any) -> tuple[list[bool], Any]:
+def _eliminate(used: list[bool], *rest: Any) -> tuple[list[bool], Any]:
     """Drops a call that nothing needs, and a tape that no backward pass will, as in `checkpoint`."""
+    equation = rest[-1]  # jax 0.12 passes another argument before it.
     execution = equation.params["execution"]
     if not any(used) and not execution.is_stateful:
         return [False] * len(equation.invars), None
