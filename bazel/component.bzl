@@ -14,8 +14,8 @@ def component(name):
     packages = ["@xla_bridge_%s//:headers" % package for package in settings.get("headers", [])]
     cxx_library(
         name = name,
-        srcs = native.glob(["*.cc"]),
-        hdrs = native.glob(["*.h"], allow_empty = True),
+        srcs = native.glob(["**/*.cc"]),
+        hdrs = native.glob(["**/*.h"], allow_empty = True),
         copts = settings.get("copts", []),
         linkopts = settings.get("linkopts", []),
         deps = components + packages,

@@ -3,7 +3,7 @@
 Constants only: tools/compiler.py runs this file as Python to build without Bazel.
 """
 
-# Directory -> settings. A component's sources are its directory's *.cc and *.h.
+# Directory -> settings. A component's sources are the *.cc and *.h below its directory.
 #   deps:     other components
 #   headers:  packages that find_headers.py knows; dependents see them too
 #   copts:    flags for this component's own sources

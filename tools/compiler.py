@@ -49,7 +49,7 @@ def cxx() -> list[str]:
 
 def sources(component: str) -> list[Path]:
     """Returns the files that `component` compiles."""
-    return sorted((ROOT / component).glob("*.cc"))
+    return sorted((ROOT / component).rglob("*.cc"))
 
 
 def _flags(component: str, find_headers: FindHeaders) -> list[str]:
@@ -72,7 +72,7 @@ def extension_headers() -> set[str]:
 def extension_inputs() -> list[Path]:
     """Returns the checkout's files that the extension is built from."""
     directories = [ROOT / component for component in _with_deps(_TOP)]
-    files = [path for directory in directories for path in directory.iterdir()]
+    files = [path for directory in directories for path in directory.rglob("*")]
     return [_CONFIG_FILE, *(path for path in files if path.suffix in (".cc", ".h"))]
 
 
@@ -88,7 +88,7 @@ def content_hash(files: Iterable[Path]) -> str:
 def is_current(extension: Path) -> bool:
     """Returns whether `extension` is newer than everything that it is built from."""
     # A directory's own time shows that a file was removed.
-    inputs = [*extension_inputs(), *(ROOT / component for component in _with_deps(_TOP))]
+    inputs = {each for path in extension_inputs() for each in (path, path.parent)}
     newest = max(path.stat().st_mtime for path in inputs)
     return extension.exists() and extension.stat().st_mtime > newest
 

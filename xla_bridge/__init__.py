@@ -9,9 +9,16 @@ The names below are the public API. Every submodule but `pjrt` is private.
 """
 
 from xla_bridge import pjrt
-from xla_bridge._api import convert, to_jax, to_numpy, to_torch, to_torch_xla
-from xla_bridge._borrow import borrow
-from xla_bridge._devices import Platform, devices, map_device, register_platform
+from xla_bridge._api.borrow import borrow
+from xla_bridge._api.devices import Platform, devices, map_device, register_platform
+from xla_bridge._api.dlpack import Tensor, export, from_dlpack, to_dlpack
+from xla_bridge._api.explain import explain
+from xla_bridge._api.hand_offs import convert, to_jax, to_numpy, to_torch, to_torch_xla
+from xla_bridge._api.install import install, uninstall
+from xla_bridge._api.ledger import donation_blockers, stats
+from xla_bridge._api.registry import register_framework
+from xla_bridge._api.shards import from_shards, shards, to_dtensor
+from xla_bridge._api.wrappers import wrap_jax, wrap_jax_module, wrap_torch
 from xla_bridge._errors import (
     BridgeError,
     CopyRequiredError,
@@ -21,14 +28,7 @@ from xla_bridge._errors import (
     NarrowingError,
     NotATensorError,
 )
-from xla_bridge._explain import explain
-from xla_bridge._framework import Framework
-from xla_bridge._install import install, uninstall
-from xla_bridge._ledger import donation_blockers, stats
-from xla_bridge._protocol import Tensor, export, from_dlpack, to_dlpack
-from xla_bridge._registry import register_framework
-from xla_bridge._shards import from_shards, shards, to_dtensor
-from xla_bridge._wrap import wrap_jax, wrap_jax_module, wrap_torch
+from xla_bridge.frameworks._framework import Framework
 
 __version__ = "0.1.0"
 

@@ -7,14 +7,15 @@ import json
 import sys
 from typing import Any
 
-from xla_bridge import _doctor, _tables
+from xla_bridge._api import tables
+from xla_bridge._doctor.report import diagnose, list_devices
 
 
 def _table(rows: list[dict[str, Any]], *columns: str) -> str:
     def cell(value: Any) -> str:
         return "-" if value is None else str(tuple(value) if isinstance(value, list) else value)
 
-    return _tables.render(columns, [[cell(row[column]) for column in columns] for row in rows])
+    return tables.render(columns, [[cell(row[column]) for column in columns] for row in rows])
 
 
 def _devices(report: dict[str, Any]) -> str:
@@ -53,9 +54,9 @@ def main() -> None:
         command.add_argument("--json", action="store_true", help="print JSON instead of tables")
     options = parser.parse_args()
     if options.command == "doctor":
-        report, render = _doctor.diagnose(), _diagnosis
+        report, render = diagnose(), _diagnosis
     else:
-        report, render = _doctor.list_devices(), _devices
+        report, render = list_devices(), _devices
     print(json.dumps(report, indent=2) if options.json else render(report))
     sys.exit(0 if report["ok"] else 1)
 

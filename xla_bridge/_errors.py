@@ -1,4 +1,10 @@
-"""The exceptions. Each is also the built-in that callers of `jax.dlpack` already catch."""
+"""The exceptions. Each is also the built-in that callers of `jax.dlpack` already catch.
+
+Below the executor, one is raised with a clause that has the cause and the way out. The executor
+puts that into a sentence about the leaf, and records the leaf's path as `_path`.
+"""
+
+from xla_bridge import _core
 
 
 class BridgeError(Exception):
@@ -45,3 +51,9 @@ class NotATensorError(BridgeError, TypeError, AttributeError):
     """The object is neither a DLPack producer nor a capsule."""
 
     __module__ = "xla_bridge"
+
+
+# The extension raises these too, and imports no module of ours.
+_core.ERROR_CLASSES.update(
+    {cls.__name__: cls for cls in (BridgeError, *BridgeError.__subclasses__())}
+)

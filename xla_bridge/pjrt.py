@@ -16,9 +16,11 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn, Self, cast, final
 
-from xla_bridge import _core, _protocol, _spelling, _trees, frameworks
+from xla_bridge import _core, frameworks
+from xla_bridge._api import dlpack
 from xla_bridge._errors import BridgeError, LoanError
-from xla_bridge._handoff import HandOff
+from xla_bridge._hand_off import device_argument, moves
+from xla_bridge._hand_off.targets import make_target
 from xla_bridge.frameworks import _pjrt
 
 __all__ = ["Buffer", "Client", "Device", "Executable", "PluginError"]
@@ -40,6 +42,9 @@ class PluginError(BridgeError, RuntimeError):
         super().__init__(text)
         self.code = code
         self.message = text if message is None else message
+
+
+_core.ERROR_CLASSES["PluginError"] = PluginError
 
 
 @final
@@ -102,7 +107,7 @@ class Device(_pjrt.DeviceBase):
 
 def _locate(device: Any, adapter: _pjrt.ClientAdapter, near: tuple[int, int] | None) -> Any:
     """Returns DLPack's name for the client's device that `device` names."""
-    wanted = _spelling.resolve(device, adapter, near)
+    wanted = device_argument.resolve(device, adapter, near)
     return adapter.place(wanted, wanted)
 
 
@@ -180,7 +185,7 @@ class Buffer(_pjrt.BufferBase):
     ) -> Any:
         if dl_device is None:
             dl_device = self.__dlpack_device__()
-        return _protocol.to_dlpack(
+        return dlpack.to_dlpack(
             self, stream, max_version=max_version, dl_device=dl_device, copy=copy
         )
 
@@ -330,9 +335,9 @@ class Client:
         Raises:
             NotATensorError: `x` is neither a tensor nor a capsule.
         """
-        request = _core.Request(copy, donate, "C")
-        _protocol._check_tensor(x)
-        buffer: Buffer = HandOff(self._adapter, _trees.flatten(x), [x], [0], device, request).run()
+        dlpack.check_tensor(x)
+        # A target that lasted would keep the client alive.
+        buffer: Buffer = moves.run(make_target(self._adapter), x, device, copy, donate, "C")
         return buffer
 
     def compile(self, stablehlo: str | bytes) -> Executable:

@@ -1,6 +1,7 @@
 #include "plugin/dlpack/ledger.h"
 
 #include <algorithm>
+#include <map>
 #include <memory>
 #include <mutex>
 #include <utility>
@@ -12,25 +13,33 @@ namespace {
 
 class Listing;
 
+// Listings by their first byte.
+using Index = std::multimap<uintptr_t, const Listing*>;
+
+// Most listings end before anything asks about them, so a new one only joins a
+// list, which the next query sorts into the indexes.
 struct Ledger {
   std::mutex mutex;
-  Listing* first = nullptr;
+  Listing* unsorted = nullptr;
+  // `indexes[k]` has the listings of 2^k up to 2^(k+1) bytes, so a query knows
+  // how far before its own bytes one can start.
+  std::array<Index, 64> indexes;
   Stats stats;
 };
 
-// An owner that is in the ledger's list for as long as it lives.
+// An owner that is in the ledger for as long as it lives.
 class Listing {
  public:
-  Listing(const Tensor& tensor, Tenure tenure, std::string_view lender,
+  Listing(const Tensor& tensor, Ownership ownership, std::string_view lender,
           std::string_view borrower)
       : memory_(tensor.owner()),
-        entry_{tensor.info().Extent(), tenure, std::string(lender),
+        entry_{tensor.info().Extent(), ownership, std::string(lender),
                std::string(borrower)} {
     Ledger& ledger = ProcessWide<Ledger>();
     const std::lock_guard lock(ledger.mutex);
-    next_ = std::exchange(ledger.first, this);
+    next_ = std::exchange(ledger.unsorted, this);
     if (next_ != nullptr) next_->previous_ = this;
-    ledger.stats.live_loans += entry_.tenure == Tenure::kLoan ? 1 : 0;
+    ledger.stats.live_loans += entry_.ownership == Ownership::kLoan ? 1 : 0;
   }
 
   Listing(const Listing&) = delete;
@@ -41,56 +50,85 @@ class Listing {
   ~Listing() {
     Ledger& ledger = ProcessWide<Ledger>();
     const std::lock_guard lock(ledger.mutex);
-    (previous_ != nullptr ? previous_->next_ : ledger.first) = next_;
-    if (next_ != nullptr) next_->previous_ = previous_;
-    ledger.stats.live_loans -= entry_.tenure == Tenure::kLoan ? 1 : 0;
+    if (index_ != nullptr) {
+      index_->erase(position_);
+    } else {
+      Unlink(ledger);
+    }
+    ledger.stats.live_loans -= entry_.ownership == Ownership::kLoan ? 1 : 0;
   }
 
   const LedgerEntry& entry() const { return entry_; }
-  const Listing* next() const { return next_; }
+
+  // Moves it from the list to its index. Requires the ledger's lock.
+  void Sort(Ledger& ledger) {
+    Index& index = ledger.indexes[63 - __builtin_clzl(entry_.bytes.size() | 1)];
+    position_ = index.emplace(entry_.bytes.begin, this);
+    index_ = &index;
+    Unlink(ledger);
+  }
 
  private:
+  void Unlink(Ledger& ledger) {
+    (previous_ != nullptr ? previous_->next_ : ledger.unsorted) = next_;
+    if (next_ != nullptr) next_->previous_ = previous_;
+  }
+
   Owner memory_;
   LedgerEntry entry_;
   Listing* previous_ = nullptr;
   Listing* next_ = nullptr;
+  Index* index_ = nullptr;
+  Index::iterator position_;
 };
+
+// Whether `matches` holds for an entry that overlaps `bytes`.
+template <typename Predicate>
+bool AnyOverlapping(ByteRange bytes, Predicate matches) {
+  Ledger& ledger = ProcessWide<Ledger>();
+  const std::lock_guard lock(ledger.mutex);
+  while (ledger.unsorted != nullptr) ledger.unsorted->Sort(ledger);
+  for (size_t k = 0; k < ledger.indexes.size(); ++k) {
+    const Index& index = ledger.indexes[k];
+    if (index.empty()) continue;
+    const uintptr_t longest = (uintptr_t{2} << k) - 1;
+    auto it = index.lower_bound(bytes.begin - std::min(bytes.begin, longest));
+    for (; it != index.end() && it->first < bytes.end; ++it) {
+      const LedgerEntry& entry = it->second->entry();
+      if (entry.bytes.end > bytes.begin && matches(entry)) return true;
+    }
+  }
+  return false;
+}
 
 }  // namespace
 
-Tensor EnterInLedger(Tensor tensor, Tenure tenure, std::string_view lender,
-                     std::string_view borrower) {
-  tensor.set_owner(std::make_shared<Listing>(tensor, tenure, lender, borrower));
+Tensor EnterInLedger(Tensor tensor, Ownership ownership,
+                     std::string_view lender, std::string_view borrower) {
+  tensor.set_owner(
+      std::make_shared<Listing>(tensor, ownership, lender, borrower));
   return tensor;
 }
 
-LedgerSnapshot::LedgerSnapshot() {
-  {
-    Ledger& ledger = ProcessWide<Ledger>();
-    const std::lock_guard lock(ledger.mutex);
-    for (const Listing* it = ledger.first; it != nullptr; it = it->next()) {
-      entries_.push_back(it->entry());
+std::vector<LedgerEntry> FindInLedger(ByteRange bytes) {
+  std::vector<LedgerEntry> found;
+  AnyOverlapping(bytes, [&](const LedgerEntry& entry) {
+    const auto is_alike = [&](const LedgerEntry& other) {
+      return other.ownership == entry.ownership &&
+             other.lender == entry.lender && other.borrower == entry.borrower;
+    };
+    if (std::none_of(found.begin(), found.end(), is_alike)) {
+      found.push_back(entry);
     }
-  }
-  std::sort(entries_.begin(), entries_.end(),
-            [](const LedgerEntry& a, const LedgerEntry& b) {
-              return a.bytes.begin < b.bytes.begin;
-            });
-  uintptr_t reach = 0;
-  for (const LedgerEntry& entry : entries_) {
-    reach = std::max(reach, entry.bytes.end);
-    reach_.push_back(reach);
-  }
+    return false;
+  });
+  return found;
 }
 
-std::vector<LedgerEntry> LedgerSnapshot::Overlapping(ByteRange bytes) const {
-  std::vector<LedgerEntry> found;
-  size_t i = std::upper_bound(reach_.begin(), reach_.end(), bytes.begin) -
-             reach_.begin();
-  for (; i < entries_.size() && entries_[i].bytes.begin < bytes.end; ++i) {
-    if (entries_[i].bytes.end > bytes.begin) found.push_back(entries_[i]);
-  }
-  return found;
+bool IsOnLoan(ByteRange bytes) {
+  return AnyOverlapping(bytes, [](const LedgerEntry& entry) {
+    return entry.ownership == Ownership::kLoan;
+  });
 }
 
 void CountHandOffs(Action action, Tally tally) {

@@ -16,30 +16,26 @@
 namespace xla_bridge {
 
 // How the borrower came by the memory.
-enum class Tenure : uint8_t { kLoan, kMove, kCopy };
+enum class Ownership : uint8_t { kLoan, kMove, kCopy };
+using Tenure = Ownership;  // Its name in the first release.
 
 struct LedgerEntry {
   ByteRange bytes;
-  Tenure tenure;
+  Ownership ownership;
   std::string lender;
   std::string borrower;
 };
 
 // Returns `tensor`, listed in the ledger until its last view is dropped.
-Tensor EnterInLedger(Tensor tensor, Tenure tenure, std::string_view lender,
-                     std::string_view borrower);
+Tensor EnterInLedger(Tensor tensor, Ownership ownership,
+                     std::string_view lender, std::string_view borrower);
 
-// The ledger at one moment, indexed for many queries.
-class LedgerSnapshot {
- public:
-  LedgerSnapshot();
+// Returns one entry of each kind that overlaps `bytes`. The time that it takes
+// does not depend on how many entries lie elsewhere.
+std::vector<LedgerEntry> FindInLedger(ByteRange bytes);
 
-  std::vector<LedgerEntry> Overlapping(ByteRange bytes) const;
-
- private:
-  std::vector<LedgerEntry> entries_;  // By their first byte.
-  std::vector<uintptr_t> reach_;      // The greatest end of entries_[0..i].
-};
+// Whether any of `bytes` is on loan.
+bool IsOnLoan(ByteRange bytes);
 
 struct Tally {
   int64_t count = 0;

@@ -119,6 +119,8 @@ Wording Word(Reason reason, const TensorInfo& source, const Destination& to) {
                      DeviceName(to.device))};
     case kNoDType:
       return {StrCat(target, " has no dtype ", dtype)};
+    case kSmall:
+      return {"it is donated, and so small that a copy is quicker than a move"};
   }
   return {};
 }
@@ -126,7 +128,7 @@ Wording Word(Reason reason, const TensorInfo& source, const Destination& to) {
 std::vector<Wording> WordAll(Reasons reasons, const TensorInfo& source,
                              const Destination& to) {
   std::vector<Wording> all;
-  for (Reasons bit = 1; bit <= kNoDType; bit <<= 1) {
+  for (Reasons bit = 1; bit <= kSmall; bit <<= 1) {
     if ((reasons & bit) != 0) {
       all.push_back(Word(static_cast<Reason>(bit), source, to));
     }
@@ -136,6 +138,50 @@ std::vector<Wording> WordAll(Reasons reasons, const TensorInfo& source,
 
 bool Narrows(const TensorInfo& source, const Destination& to) {
   return to.narrows && source.dtype.is_wide();
+}
+
+// Whether `to` could view `source` as a row-major tensor, if that lay on
+// `device`.
+bool CouldView(const TensorInfo& source, Reasons reasons, const Destination& to,
+               DLDevice device) {
+  Request row_major;
+  row_major.row_major = true;
+  const Destination there{to.capabilities, device};
+  return (reasons & (kUnresolved | kBoolBytes | kNarrowing)) == 0 &&
+         WhyNotView(source, there, row_major) == 0;
+}
+
+// Completes a plan that copies or transfers.
+Plan WithMethod(Plan plan, const TensorInfo& source, const Destination& to,
+                const Request& request) {
+  const Capabilities& target = to.capabilities;
+  const bool is_local = plan.action == Action::kCopy;
+  const bool is_lent = (plan.reasons & (kNoExport | kPartitioned)) == 0;
+  const bool wants_own_memory =
+      target.has_allocator && (request.copy == true || (plan.reasons & kSmall));
+  if (!HostCanRead(source.device) && is_lent &&
+      (is_local || to.imports_source)) {
+    const DLDevice place = is_local ? to.device : source.device;
+    if (target.has_allocator && CouldView(source, plan.reasons, to, place)) {
+      plan.method = Method::kCopyByTarget;
+    } else {
+      plan.method = is_local && !wants_own_memory ? Method::kCopyBySource
+                                                  : Method::kCopyByBoth;
+    }
+    return plan;
+  }
+  plan.is_staged = !HostCanRead(source.device) || !is_lent ||
+                   (plan.reasons & kUnresolved) != 0;
+  if (to.device.device_type != kDLCPU) {
+    const bool fits = !plan.is_staged && to.imports &&
+                      CouldView(source, plan.reasons, to, to.device);
+    plan.method = fits ? Method::kUpload : Method::kSnapshot;
+  } else {
+    const bool adopts = to.imports && !target.copied_dtypes[plan.dtype.index()];
+    plan.method =
+        adopts && !wants_own_memory ? Method::kHostCopy : Method::kSnapshot;
+  }
+  return plan;
 }
 
 }  // namespace
@@ -169,12 +215,39 @@ Plan MakePlan(const TensorInfo& source, Reasons facts, const Destination& to,
     reasons |= WhyNotView(source, to, request);
   }
 
-  if (reasons == 0) return {Action::kShare, reasons, dtype};
+  if (reasons == 0) return {Action::kShare, reasons, dtype, Method::kShare};
   if (request.copy == false) return {Action::kRefuse, reasons, dtype};
   // With no import on a device, the only way in is through the host.
   const bool staged = (reasons & kNeedsTransfer) != 0 ||
                       ((reasons & kNoImport) && !HostCanRead(source.device));
-  return {staged ? Action::kTransfer : Action::kCopy, reasons, dtype};
+  return WithMethod(
+      {staged ? Action::kTransfer : Action::kCopy, reasons, dtype}, source, to,
+      request);
+}
+
+std::optional<Plan> PlanAlias(const TensorInfo& source, Reasons facts,
+                              bool narrows, const Request& request) {
+  static const auto* const anything = [] {
+    auto* own = new Capabilities;
+    own->dtypes.set();
+    own->honors_read_only = true;
+    return own;
+  }();
+  Plan plan = MakePlan(source, facts & ~(kNoExport | kPartitioned),
+                       {*anything, source.device, narrows}, request);
+  if (plan.action != Action::kShare) return std::nullopt;
+  plan.method = Method::kAlias;
+  return plan;
+}
+
+Plan Revise(Plan plan, Reason late_fact, const Request& request) {
+  if (late_fact == kOverflow) {
+    return {Action::kRefuse, kNarrowing | kOverflow, plan.dtype};
+  }
+  if (request.copy == false) return {Action::kRefuse, late_fact, plan.dtype};
+  plan.action = Action::kCopy;
+  plan.reasons = late_fact;
+  return plan;
 }
 
 std::vector<std::string> ExplainPlan(const Plan& plan, const TensorInfo& source,

@@ -24,6 +24,22 @@ enum class Action : uint8_t {
   kRefuse,
 };
 
+// How an action is carried out.
+enum class Method : uint8_t {
+  kNone,      // The plan is a refusal.
+  kAlias,     // The result is the source's own tensor, with no loan.
+  kShare,     // The target adopts an export of the source.
+  kHostCopy,  // The target adopts a copy that the copy engine makes.
+  kSnapshot,  // The target copies host memory into memory of its own.
+  // As kSnapshot onto an accelerator, of memory that the target could view if
+  // it were there. So the source's framework may upload it instead.
+  kUpload,
+  // The rest stay on accelerators.
+  kCopyByTarget,  // The target views the source, and copies that view.
+  kCopyBySource,  // The target adopts a copy that the source's framework makes.
+  kCopyByBoth,    // The target views such a copy, and copies that view.
+};
+
 // Why memory is not shared. `Reasons` is a set of them.
 enum Reason : uint32_t {
   // Facts that metadata does not show, which the caller reports.
@@ -44,6 +60,8 @@ enum Reason : uint32_t {
   kOtherMemory = 1 << 13,
   kNoImport = 1 << 14,
   kNoDType = 1 << 15,
+  // Another fact: a move would cost more than a copy of this donated memory.
+  kSmall = 1 << 16,
 };
 using Reasons = uint32_t;
 
@@ -60,15 +78,17 @@ struct Capabilities {
   DTypeSet dtypes;         // What it can hold.
   DTypeSet copied_dtypes;  // Those of them that it can only copy in.
   bool honors_read_only = false;
-  bool reads_late = false;  // It reads a loan when a lazy graph runs.
+  bool reads_late = false;    // It reads a loan when a lazy graph runs.
+  bool has_allocator = true;  // It can copy into memory of its own.
 };
 
 // Where one tensor is to go.
 struct Destination {
   const Capabilities& capabilities;
   DLDevice device;
-  bool narrows = false;  // It cannot hold wide dtypes just now.
-  bool imports = true;   // It can adopt foreign memory on this device.
+  bool narrows = false;         // It cannot hold wide dtypes just now.
+  bool imports = true;          // It can adopt foreign memory on this device.
+  bool imports_source = false;  // It can also do so where the source is.
 };
 
 enum class Narrow : uint8_t { kCheck, kAllow, kRaise };
@@ -85,6 +105,9 @@ struct Plan {
   Action action;
   Reasons reasons;
   DType dtype;  // Of the result.
+  Method method = Method::kNone;
+  // The source's framework first has to bring the values to the host.
+  bool is_staged = false;
 };
 
 // The facts about the elements, of kBoolBytes and kOverflow, that can change
@@ -94,6 +117,16 @@ Reasons FactsToScan(const TensorInfo& source, const Destination& to,
 
 Plan MakePlan(const TensorInfo& source, Reasons facts, const Destination& to,
               const Request& request);
+
+// The plan for a tensor that is already the target's own and on the right
+// device, if it may stay as it is. Otherwise MakePlan applies.
+std::optional<Plan> PlanAlias(const TensorInfo& source, Reasons facts,
+                              bool narrows, const Request& request);
+
+// What becomes of `plan` if kAliased or kOverflow turns out to hold only while
+// it is carried out. A claim then has copied the source already, and a
+// narrowing has to be given up.
+Plan Revise(Plan plan, Reason late_fact, const Request& request);
 
 // A clause for each of the plan's reasons.
 std::vector<std::string> ExplainPlan(const Plan& plan, const TensorInfo& source,

@@ -48,11 +48,11 @@ class Buffer {
                      Owner keeper);
 
   // Returns a view of `tensor`, which must fit the client's capabilities, and
-  // be ready on the client's stream if there is one. Unless `tenure` is a loan,
-  // an executable may overwrite the memory.
+  // be ready on the client's stream if there is one. Unless `ownership` is a
+  // loan, an executable may overwrite the memory.
   static Buffer Adopt(const std::shared_ptr<Client>& client,
                       const Device& device, const Tensor& tensor,
-                      Tenure tenure);
+                      Ownership ownership);
 
   // Returns a finished copy of a host tensor with any strides, as `dtype`: its
   // own or its narrowed one.

@@ -1,8 +1,6 @@
 #include "plugin/pjrt/hand_off.h"
 
-#include <algorithm>
 #include <string_view>
-#include <vector>
 
 #include "plugin/copy/allocation.h"
 #include "plugin/copy/copy.h"
@@ -22,18 +20,6 @@ Plan PlanOrThrow(const TensorInfo& source, Reasons facts, const Destination& to,
   if (plan.action == Action::kRefuse)
     throw Refusal(plan, source, to, request, subject);
   return plan;
-}
-
-bool Fits(const TensorInfo& source, const Destination& to) {
-  return MakePlan(source, 0, to, {}).action == Action::kShare;
-}
-
-bool IsOnLoan(const TensorInfo& info) {
-  const std::vector<LedgerEntry> entries =
-      LedgerSnapshot().Overlapping(info.Extent());
-  return std::any_of(
-      entries.begin(), entries.end(),
-      [](const LedgerEntry& entry) { return entry.tenure == Tenure::kLoan; });
 }
 
 Tensor HostCopy(const TensorInfo& host) {
@@ -56,36 +42,42 @@ Tensor StageSpan(const std::shared_ptr<Client>& client, const Device& home,
                DType::FromName("uint8"), {static_cast<int64_t>(span.size())}),
       tensor.owner());
   const Tensor host =
-      Buffer::Adopt(client, home, bytes, Tenure::kLoan).Stage().Await();
+      Buffer::Adopt(client, home, bytes, Ownership::kLoan).Stage().Await();
   return Tensor(MakeInfo(host.info().data + (info.address() - span.begin),
                          kHost, info.dtype, info.shape, info.strides),
                 host.owner());
 }
 
+// Carries out a plan that does not share.
 Buffer CopyIn(const std::shared_ptr<Client>& client, const Device& to,
-              const Tensor& tensor) {
+              const Tensor& tensor, const Plan& plan) {
   const TensorInfo& info = tensor.info();
-  if (info.size() == 0) return Buffer::Adopt(client, to, tensor, Tenure::kCopy);
-  if (HostCanRead(info.device))
-    return Buffer::Upload(client, to, info, info.dtype);
-
-  const Device& home = client->Place(info.device);
-  if (!CanAddress(home.location, info.device) || !client->Imports(home)) {
-    Throw(ErrorKind::kDevice, "Neither the host nor the ",
-          client->platform_name(), " client can read a tensor on ",
-          DeviceName(info.device), ". Copy it to the host first.");
+  if (info.size() == 0)
+    return Buffer::Adopt(client, to, tensor, Ownership::kCopy);
+  switch (plan.method) {
+    case Method::kCopyByTarget: {
+      const Device& home = client->Place(info.device);
+      Buffer copy =
+          Buffer::Adopt(client, home, tensor, Ownership::kLoan).CopyTo(to);
+      copy.Await();  // The caller may overwrite the source at once.
+      return copy;
+    }
+    case Method::kCopyBySource:
+    case Method::kCopyByBoth: {
+      // A bare tensor has no framework, and PJRT cannot reorder on a device.
+      const Tensor host = StageSpan(client, client->Place(info.device), tensor);
+      return Buffer::Upload(client, to, host.info(), info.dtype);
+    }
+    default:
+      if (!plan.is_staged) return Buffer::Upload(client, to, info, info.dtype);
+      Throw(ErrorKind::kDevice, "Neither the host nor the ",
+            client->platform_name(), " client can read a tensor on ",
+            DeviceName(info.device), ". Copy it to the host first.");
   }
-  if (!Fits(info, {client->capabilities(), home.location})) {
-    return Buffer::Upload(client, to, StageSpan(client, home, tensor).info(),
-                          info.dtype);
-  }
-  Buffer copy = Buffer::Adopt(client, home, tensor, Tenure::kLoan).CopyTo(to);
-  copy.Await();  // The caller may overwrite the source at once.
-  return copy;
 }
 
-Tensor CopyOut(const Buffer& buffer, const TensorInfo& info, DLDevice device) {
-  if (!HostCanRead(device)) {
+Tensor CopyOut(const Buffer& buffer, const TensorInfo& info, const Plan& plan) {
+  if (plan.method == Method::kCopyBySource) {
     const Buffer copy =
         info.IsRowMajor()
             ? buffer.CopyTo(buffer.device())
@@ -93,11 +85,17 @@ Tensor CopyOut(const Buffer& buffer, const TensorInfo& info, DLDevice device) {
                              buffer.Stage().Await().info(), info.dtype);
     return copy.LendForGood();
   }
-  if (buffer.CanLend() && HostCanRead(info.device))
-    return HostCopy(buffer.Lend().info());
+  if (!plan.is_staged) return HostCopy(buffer.Lend().info());
   Tensor staged = buffer.Stage().Await();
   return staged.info().IsRowMajor() ? std::move(staged)
                                     : HostCopy(staged.info());
+}
+
+// Whether `client` can view accelerator memory where it lies.
+bool ImportsInPlace(const Client& client, DLDevice memory) {
+  if (HostCanRead(memory)) return false;
+  const Device& home = client.Place(memory);
+  return CanAddress(home.location, memory) && client.Imports(home);
 }
 
 }  // namespace
@@ -108,21 +106,23 @@ Buffer FromDLPack(const std::shared_ptr<Client>& client, const Tensor& tensor,
   const Device& target = device != nullptr ? client->DeviceOf(device->raw)
                                            : client->Place(info.device);
   const Destination to{client->capabilities(), target.location, false,
-                       client->Imports(target)};
+                       client->Imports(target),
+                       ImportsInPlace(*client, info.device)};
   Reasons facts = Scan(info, FactsToScan(info, to, request));
   if (request.donate && info.size() > 0 &&
-      (info.access == Access::kImmutable || IsOnLoan(info))) {
+      (info.access == Access::kImmutable || IsOnLoan(info.Extent()))) {
     facts |= kAliased;
   }
   const Plan plan = PlanOrThrow(info, facts, to, request, "the tensor");
-  const Tenure tenure = request.donate ? Tenure::kMove : Tenure::kLoan;
+  const Ownership ownership =
+      request.donate ? Ownership::kMove : Ownership::kLoan;
   Buffer buffer =
       plan.action == Action::kShare
           ? Buffer::Adopt(client, target,
-                          EnterInLedger(tensor.View(), tenure, kOtherSide,
+                          EnterInLedger(tensor.View(), ownership, kOtherSide,
                                         to.capabilities.name),
-                          tenure)
-          : CopyIn(client, target, tensor);
+                          ownership)
+          : CopyIn(client, target, tensor, plan);
   CountHandOffs(plan.action, {1, info.nbytes()});
   return buffer;
 }
@@ -147,7 +147,9 @@ DLDevice ExportDevice(const Buffer& buffer) {
 Exported ToDLPack(Buffer& buffer, const Request& request,
                   const Consumer& consumer) {
   const DLDevice own = ExportDevice(buffer);
-  const Destination to{*consumer.capabilities, consumer.device.value_or(own)};
+  Capabilities capabilities = *consumer.capabilities;
+  capabilities.has_allocator = false;  // A consumer only adopts.
+  const Destination to{capabilities, consumer.device.value_or(own)};
   if (!(to.device == own || to.device == kHost)) {
     Throw(ErrorKind::kDevice, "This buffer can be exported on ",
           DeviceName(own), " or on the host, but not on ",
@@ -161,13 +163,13 @@ Exported ToDLPack(Buffer& buffer, const Request& request,
   const Plan plan = PlanOrThrow(info, facts, to, request, "the buffer");
 
   const bool shares = plan.action == Action::kShare;
-  Tensor tensor = !shares          ? CopyOut(buffer, info, to.device)
+  Tensor tensor = !shares          ? CopyOut(buffer, info, plan)
                   : request.donate ? buffer.LendForGood(consumer.stream)
                                    : buffer.Lend(consumer.stream);
   if (shares) {
     tensor.set_device(to.device);
     tensor = EnterInLedger(std::move(tensor),
-                           request.donate ? Tenure::kMove : Tenure::kLoan,
+                           request.donate ? Ownership::kMove : Ownership::kLoan,
                            buffer.client()->capabilities().name, kOtherSide);
   }
   CountHandOffs(plan.action, {1, info.nbytes()});

@@ -15,12 +15,15 @@ void BindTensor(nanobind::module_& m);
 void BindPlanner(nanobind::module_& m);
 void BindLedger(nanobind::module_& m);
 void BindStreams(nanobind::module_& m);
-void BindTree(nanobind::module_& m);
-void BindRoute(nanobind::module_& m);
+void BindHandOff(nanobind::module_& m);
+void BindExchangeApi(nanobind::module_& m);
 void BindHostCall(nanobind::module_& m);
 void BindPjrt(nanobind::module_& m);
 
-// An instance of the class in xla_bridge._errors that stands for `error`.
+// The exception class that Python has registered as `name`.
+nanobind::handle ErrorClass(const char* name);
+
+// An instance of the class that stands for `error`.
 nanobind::object ToException(const Error& error);
 
 // Checks the options of a hand-off as a user gave them.

@@ -32,12 +32,16 @@ template <>
 inline constexpr std::array kEnumNames<Action>{"share", "copy", "transfer",
                                                "refuse"};
 template <>
+inline constexpr std::array kEnumNames<Method>{
+    "none",   "alias",          "share",          "host copy",   "snapshot",
+    "upload", "copy by target", "copy by source", "copy by both"};
+template <>
 inline constexpr std::array kEnumNames<Layouts>{"any", "non-negative", "dense",
                                                 "row-major"};
 template <>
 inline constexpr std::array kEnumNames<Narrow>{"check", "allow", "raise"};
 template <>
-inline constexpr std::array kEnumNames<Tenure>{"loan", "move", "copy"};
+inline constexpr std::array kEnumNames<Ownership>{"loan", "move", "copy"};
 
 template <typename Enum>
 std::optional<Enum> ParseEnum(nanobind::handle name) {
@@ -52,7 +56,14 @@ std::optional<Enum> ParseEnum(nanobind::handle name) {
 }
 
 inline nanobind::tuple ToTuple(const Dims& dims) {
-  return nanobind::tuple(nanobind::cast(dims));
+  auto tuple = nanobind::steal<nanobind::tuple>(
+      PyTuple_New(static_cast<Py_ssize_t>(dims.size())));
+  if (!tuple.is_valid()) throw nanobind::python_error();
+  for (size_t i = 0; i < dims.size(); ++i) {
+    PyTuple_SetItem(tuple.ptr(), static_cast<Py_ssize_t>(i),
+                    nanobind::int_(dims[i]).release().ptr());
+  }
+  return tuple;
 }
 
 }  // namespace xla_bridge
@@ -83,11 +94,14 @@ template <>
 struct type_caster<xla_bridge::Action> : enum_name_caster<xla_bridge::Action> {
 };
 template <>
+struct type_caster<xla_bridge::Method> : enum_name_caster<xla_bridge::Method> {
+};
+template <>
 struct type_caster<xla_bridge::Layouts>
     : enum_name_caster<xla_bridge::Layouts> {};
 template <>
-struct type_caster<xla_bridge::Tenure> : enum_name_caster<xla_bridge::Tenure> {
-};
+struct type_caster<xla_bridge::Ownership>
+    : enum_name_caster<xla_bridge::Ownership> {};
 
 template <>
 struct type_caster<xla_bridge::Dims> : list_caster<xla_bridge::Dims, int64_t> {

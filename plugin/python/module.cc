@@ -10,11 +10,22 @@ namespace nb = nanobind;
 
 namespace xla_bridge {
 
+namespace {
+
+nb::handle ErrorClasses() {
+  static const nb::handle classes = nb::dict().release();
+  return classes;
+}
+
+}  // namespace
+
+nb::handle ErrorClass(const char* name) { return ErrorClasses()[name]; }
+
 nb::object ToException(const Error& error) {
   constexpr std::array kClasses{"CopyRequiredError", "NarrowingError",
                                 "DeviceError", "InvalidTensorError"};
-  return nb::module_::import_("xla_bridge._errors")
-      .attr(kClasses.at(static_cast<size_t>(error.kind())))(error.what());
+  return ErrorClass(kClasses.at(static_cast<size_t>(error.kind())))(
+      error.what());
 }
 
 namespace {
@@ -46,9 +57,10 @@ NB_MODULE(_core, m) {
   xla_bridge::BindPlanner(m);
   xla_bridge::BindLedger(m);
   xla_bridge::BindStreams(m);
-  xla_bridge::BindTree(m);
-  xla_bridge::BindRoute(m);
+  xla_bridge::BindHandOff(m);
+  xla_bridge::BindExchangeApi(m);
   xla_bridge::BindHostCall(m);
   xla_bridge::BindPjrt(m);
+  m.attr("ERROR_CLASSES") = xla_bridge::ErrorClasses();
   m.def("call_unless", xla_bridge::CallUnless);
 }

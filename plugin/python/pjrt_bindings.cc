@@ -51,13 +51,11 @@ void TranslateError(const std::exception_ptr& thrown, void* /*payload*/) {
   try {
     std::rethrow_exception(thrown);
   } catch (const pjrt::PluginError& error) {
-    Raise(nb::module_::import_("xla_bridge.pjrt")
-              .attr("PluginError")(Decode(error.what()),
-                                   pjrt::CodeName(error.code()),
-                                   Decode(error.message())));
+    Raise(ErrorClass("PluginError")(Decode(error.what()),
+                                    pjrt::CodeName(error.code()),
+                                    Decode(error.message())));
   } catch (const pjrt::OnLoanError& error) {
-    Raise(nb::module_::import_("xla_bridge._errors")
-              .attr("LoanError")(error.what()));
+    Raise(ErrorClass("LoanError")(error.what()));
   }
 }
 
@@ -128,9 +126,9 @@ void BindClient(nb::module_& m) {
           Unlocked())
       .def(
           "adopt",
-          [](const ClientRef& self, const Tensor& tensor, Tenure tenure) {
+          [](const ClientRef& self, const Tensor& tensor, Ownership ownership) {
             return Buffer::Adopt(self.client, self.At(tensor.info().device),
-                                 tensor, tenure);
+                                 tensor, ownership);
           },
           Unlocked())
       .def(

@@ -97,7 +97,6 @@ void BindPlanner(nb::module_& m) {
   m.attr("UNRESOLVED") = Reasons{kUnresolved};
   m.attr("NO_EXPORT") = Reasons{kNoExport};
   m.attr("PARTITIONED") = Reasons{kPartitioned};
-  m.attr("ALIASED") = Reasons{kAliased};
   m.attr("BOOL_BYTES") = Reasons{kBoolBytes};
   m.attr("OVERFLOW") = Reasons{kOverflow};
 
@@ -107,29 +106,28 @@ void BindPlanner(nb::module_& m) {
           [](Capabilities* self, std::string name, int64_t alignment,
              Layouts layouts, const nb::iterable& dtypes,
              const nb::iterable& copied_dtypes, bool honors_read_only,
-             bool reads_late) {
+             bool reads_late, bool has_allocator) {
             new (self) Capabilities{std::move(name),
                                     alignment,
                                     layouts,
                                     ToDTypeSet(dtypes),
                                     ToDTypeSet(copied_dtypes),
                                     honors_read_only,
-                                    reads_late};
+                                    reads_late,
+                                    has_allocator};
           },
           "name"_a, nb::kw_only(), "alignment"_a = 1, "layouts"_a, "dtypes"_a,
           "copied_dtypes"_a = nb::tuple(), "honors_read_only"_a = false,
-          "reads_late"_a = false)
-      .def_ro("name", &Capabilities::name);
-
-  nb::class_<Destination>(m, "Destination")
+          "reads_late"_a = false, "has_allocator"_a = true)
       .def(
-          "__init__",
-          [](Destination* self, const Capabilities& capabilities,
-             DLDevice device, bool narrows, bool imports) {
-            new (self) Destination{capabilities, device, narrows, imports};
+          "can_view",
+          [](const Capabilities& self, const TensorInfo& info, bool row_major) {
+            Request request;
+            request.row_major = row_major;
+            return MakePlan(info, 0, {self, info.device}, request).action ==
+                   Action::kShare;
           },
-          nb::keep_alive<1, 2>())
-      .def_ro("device", &Destination::device);
+          nb::arg(), nb::kw_only(), "row_major"_a = false);
 
   nb::class_<Request>(m, "Request")
       .def(
@@ -142,18 +140,6 @@ void BindPlanner(nb::module_& m) {
           "order"_a.none() = "K", "narrow"_a.none() = "check")
       .def_ro("copy", &Request::copy)
       .def_ro("donate", &Request::donate);
-
-  nb::class_<Plan>(m, "Plan")
-      .def_ro("action", &Plan::action)
-      .def_prop_ro("dtype", [](const Plan& plan) { return plan.dtype.name(); })
-      .def("explain", ExplainPlan)
-      .def("refusal",
-           [](const Plan& plan, const TensorInfo& source, const Destination& to,
-              const Request& request, std::string_view subject) {
-             return ToException(Refusal(plan, source, to, request, subject));
-           });
-  m.def("facts_to_scan", FactsToScan);
-  m.def("make_plan", MakePlan);
 }
 
 }  // namespace xla_bridge

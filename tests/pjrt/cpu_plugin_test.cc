@@ -39,7 +39,8 @@ void StridedTensorIsCopiedOrRefused(const ClientPtr& client) {
   CHECK(KindThrown([&] { FromDLPack(client, columns, kShare); }) ==
         ErrorKind::kCopyRequired);
   CHECK(KindThrown([&] {
-          Buffer::Adopt(client, client->devices()[0], columns, Tenure::kLoan);
+          Buffer::Adopt(client, client->devices()[0], columns,
+                        Ownership::kLoan);
         }) == ErrorKind::kCopyRequired);
   Buffer buffer = FromDLPack(client, columns);
   CHECK(Values(buffer) == (Floats{1, 2, 4, 5}));

@@ -180,7 +180,7 @@ class DonationTest(parameterized.TestCase):
             tensor = xb.to_torch(compiled(ADD_INTO_FIRST)(buffer, ones)[0], donate=True, copy=False)
         self.assertEqual((pointer(tensor), tensor.unique().tolist()), (where, [2000]))
         info = xb.export(tensor)._export.tensor.info
-        self.assertTrue(eventually(lambda: len(xb._core.LedgerSnapshot().overlapping(info)) <= 2))
+        self.assertTrue(eventually(lambda: len(xb._core.find_in_ledger(info)) <= 2))
 
     def test_own_buffer_is_reused(self):
         buffer = own()

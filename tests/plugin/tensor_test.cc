@@ -94,12 +94,11 @@ void LedgerListsALoanWhileItLives() {
   const auto first = reinterpret_cast<uintptr_t>(producer.data + 2);
   {
     const Tensor loan = EnterInLedger(Tensor::Adopt(&producer.managed),
-                                      Tenure::kLoan, "a", "b");
-    const LedgerSnapshot ledger;
+                                      Ownership::kLoan, "a", "b");
     CHECK(GetStats().live_loans == 1);
-    CHECK(ledger.Overlapping({first + 23, first + 99}).at(0).borrower == "b");
-    CHECK(ledger.Overlapping({first + 24, first + 99}).empty());
-    CHECK(ledger.Overlapping({first - 8, first}).empty());
+    CHECK(FindInLedger({first + 23, first + 99}).at(0).borrower == "b");
+    CHECK(FindInLedger({first + 24, first + 99}).empty());
+    CHECK(FindInLedger({first - 8, first}).empty());
   }
   CHECK(GetStats().live_loans == 0 && producer.deletions == 1);
 }

@@ -11,8 +11,8 @@ import torch_xla
 from torch_xla.debug import metrics
 
 import xla_bridge as xb
-from tests.tensors import eventually
 from tests.gradients.test_wrap_jax import TRANSFORMS, in_torch, operands, wrapped
+from tests.tensors import eventually
 
 XLA = torch.device("xla:0")
 

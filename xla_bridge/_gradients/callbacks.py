@@ -20,14 +20,13 @@ from jax.experimental.buffer_callback import buffer_callback
 from jax.interpreters import mlir
 
 from xla_bridge import _core, frameworks
-from xla_bridge._adapter import CPU, HOST
 from xla_bridge._errors import NarrowingError
-from xla_bridge._routes import ROUTES
+from xla_bridge._hand_off.targets import TARGETS
 from xla_bridge.frameworks import numpy as numpy_framework
+from xla_bridge.frameworks._dlpack import CPU, HOST
 from xla_bridge.frameworks.jax.private import cpu_devices
 from xla_bridge.frameworks.torch import private
 from xla_bridge.frameworks.torch.source import DTYPES, as_tensor
-from xla_bridge.frameworks.torch.storage import mark_transient
 
 Tensors = list[torch.Tensor]
 Shapes = Sequence[jax.ShapeDtypeStruct]
@@ -133,7 +132,7 @@ def _run_in_place(
     tensors = list(map(view, inputs))
     storages = [weakref.ref(tensor.untyped_storage()) for tensor in tensors]
     for ref in storages if on_host else ():
-        mark_transient(ref())
+        _core.StorageRecord.of(ref()).is_transient = True
     try:
         _fill(outputs, kernel.on_views(tensors), view, on_host=on_host)
     finally:
@@ -175,7 +174,9 @@ def _directly(kernel: Kernel, results: Shapes, arrays: Sequence[Any], has_effect
 def _through_host(kernel: Kernel, results: Shapes, arrays: Sequence[Any], has_effects: bool) -> Any:
     def callback(*inputs: Any) -> list[Any]:
         # These may view buffers that end with the callback.
-        tensors = ROUTES["torch"](list(inputs), kernel.device(), True, False, "K", "check")
+        tensors = TARGETS["torch"].hand_off(
+            list(inputs), kernel.device(), True, False, "K", "check", None
+        )
         outputs = [
             torch.empty(each.shape, dtype=DTYPES[numpy_framework.dtype_name(each.dtype)])
             for each in results

@@ -10,22 +10,27 @@ import jax
 import numpy as np
 import torch
 
-from xla_bridge import _streams, frameworks
-from xla_bridge._adapter import device_caches
+from xla_bridge import _core, frameworks
 from xla_bridge._gradients import nesting
 from xla_bridge._gradients.kernels import Kernel, Layout, Results
-from xla_bridge._routes import ROUTES, Route, route_to
+from xla_bridge._hand_off.targets import TARGETS, target_of
+from xla_bridge.frameworks import _streams
 from xla_bridge.frameworks import numpy as numpy_framework
+from xla_bridge.frameworks._dlpack import device_caches
 from xla_bridge.frameworks.jax.private import backends
 from xla_bridge.frameworks.torch.source import DTYPES
 
 
 @functools.cache
-def _to_jax() -> Route:
-    return route_to(frameworks.named("jax").variant(secures_loans=False, guards_lenders=False))
+def _target() -> _core.Target:
+    return target_of(frameworks.named("jax").variant(secures_loans=False, guards_lenders=False))
 
 
-device_caches.append(_to_jax.cache_clear)
+device_caches.append(_target.cache_clear)
+
+
+def _to_jax(tree: Any) -> Any:
+    return _target().hand_off(tree, None, None, False, "K", "check", None)
 
 
 def struct_of(shape: Sequence[Any], dtype: torch.dtype) -> jax.ShapeDtypeStruct:
@@ -43,7 +48,7 @@ def snapshot(array: np.ndarray[Any, Any]) -> np.ndarray[Any, Any]:
     """
     if jax.dtypes.canonicalize_dtype(array.dtype) == array.dtype:
         return array.copy()
-    return np.array(_to_jax()(array, None, None, False, "K", "check"))
+    return np.array(_to_jax(array))
 
 
 class Call:
@@ -74,7 +79,7 @@ class Call:
                 return joined[0]
             target = "torch_xla"
         with self.kernel.precision():
-            arrays = _to_jax()(list(tensors), None, None, False, "K", "check")
+            arrays = _to_jax(list(tensors))
             if (device := nesting.device()) is None or not all(t.is_cpu for t in tensors):
                 outputs, self.keys, self.layout = self.kernel.compiled(self.constants, arrays)
             else:
@@ -86,7 +91,9 @@ class Call:
         if self.keys and not outputs:
             jax.block_until_ready(self.keys)
         # Taking the results waits for the call, so the inputs are free again after it.
-        results: list[torch.Tensor] = ROUTES[target](outputs, None, None, False, "K", "check")
+        results: list[torch.Tensor] = TARGETS[target].hand_off(
+            outputs, None, None, False, "K", "check", None
+        )
         return results
 
     @_streams.keeping_current_device

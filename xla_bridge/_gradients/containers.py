@@ -16,7 +16,7 @@ from typing import Any
 import jax
 import torch
 
-from xla_bridge import _trees
+from xla_bridge._hand_off import trees
 from xla_bridge.frameworks.torch.private import pytree_node
 
 # Stands where a child was.
@@ -65,11 +65,11 @@ def attributes_of(value: Any) -> dict[str, Any]:
 
 
 def _open_as_hand_offs_do(value: Any, detail: Any, *, may_be_static: bool) -> Opened | None:
-    if (node := _trees.open_node(value)) is None:
+    if (node := trees.open_node(value)) is None:
         return None
     children, _, rebuild = node
     # The hand-offs rebuild a container from the original, so a hollow copy takes its place.
-    hollow = _trees.open_node(rebuild([_HOLE] * len(children)))
+    hollow = trees.open_node(rebuild([_HOLE] * len(children)))
     assert hollow is not None
     _, labels, rebuild = hollow
     return Container(type(value), len(children), detail, rebuild, labels, may_be_static), children
@@ -92,7 +92,7 @@ def _open_jax_node(value: Any) -> Opened | None:
     arity = len(children)
 
     def labels() -> list[str]:
-        node = _trees.open_node(structure.unflatten([_HOLE] * arity))
+        node = trees.open_node(structure.unflatten([_HOLE] * arity))
         return [] if node is None else node[1]()
 
     return Container(type(value), arity, structure, structure.unflatten, labels), children

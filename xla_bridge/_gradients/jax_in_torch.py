@@ -19,7 +19,7 @@ from xla_bridge._errors import BridgeError
 from xla_bridge._gradients import calls, jax_operator
 from xla_bridge._gradients.arguments import Frame, split, split_result
 from xla_bridge._gradients.kernels import Kernel, Layout, Results, is_key
-from xla_bridge._uncompiled import uncompiled
+from xla_bridge._hand_off.uncompiled import uncompiled
 
 _DOUBLES = frozenset({torch.float64, torch.complex128})
 _CONSTANTS = (jax.Array, np.ndarray)
@@ -120,8 +120,6 @@ class WrappedJax:
         return self if instance is None else types.MethodType(self, instance)
 
     def __reduce__(self) -> Any:
-        from xla_bridge import wrap_jax
-
         # As a decorator the wrapper has taken its function's name, by which pickle would find that.
         name = getattr(self, "__qualname__", "")
         found: Any = sys.modules.get(self.__module__)
@@ -129,7 +127,7 @@ class WrappedJax:
             found = getattr(found, part, None)
         if found is self:
             return name
-        return wrap_jax, (self.__wrapped__,)
+        return sys.modules["xla_bridge"].wrap_jax, (self.__wrapped__,)
 
     def __repr__(self) -> str:
         return f"wrap_jax({self.__wrapped__!r})"

@@ -20,7 +20,7 @@ import torch
 from xla_bridge._gradients.jax_in_torch import WrappedJax
 from xla_bridge._gradients.jax_operator import is_traced
 from xla_bridge._gradients.kernels import encode
-from xla_bridge._routes import ROUTES
+from xla_bridge._hand_off.targets import TARGETS
 from xla_bridge.frameworks.torch import private
 
 # Parameters by which a function is told its mode, each with its value in training.
@@ -241,7 +241,7 @@ class JaxModule(_Part):
         for i, (path, leaf) in enumerate(jax.tree.leaves_with_path(described.trees)):
             if isinstance(leaf, jax.Array | np.ndarray):
                 data, decoders[i] = encode(jnp.asarray(leaf))
-                tensor = ROUTES["torch"](data, None, True, False, "K", "check")
+                tensor = TARGETS["torch"].hand_off(data, None, True, False, "K", "check", None)
                 if path in described.random_state:
                     self._jax_keys.append(len(self._jax_paths))
                 # Of an Equinox model's two trees, only the first is made of its layers.

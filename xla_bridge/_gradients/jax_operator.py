@@ -17,7 +17,7 @@ import torch
 
 from xla_bridge._gradients.calls import Call
 from xla_bridge._gradients.kernels import Mask, chosen, merged
-from xla_bridge._uncompiled import uncompiled
+from xla_bridge._hand_off.uncompiled import uncompiled
 from xla_bridge.frameworks.torch import private
 from xla_bridge.frameworks.torch.source import is_wrapper
 

@@ -14,7 +14,7 @@ from torch_xla.core import xla_builder
 
 from xla_bridge._gradients.calls import struct_of
 from xla_bridge._gradients.kernels import Kernel, Layout, encode
-from xla_bridge._routes import ROUTES
+from xla_bridge._hand_off.targets import TARGETS
 from xla_bridge.frameworks.jax.private import backends
 
 # The dtypes that torch_xla gives back as it got them.
@@ -50,7 +50,7 @@ def join(
     operands = []
     if constants:
         encoded = [encode(constant)[0] for constant in constants]
-        operands = ROUTES["torch_xla"](encoded, device, True, False, "K", "check")
+        operands = TARGETS["torch_xla"].hand_off(encoded, device, True, False, "K", "check", None)
     checks = []
     for tensor in tensors:
         if _is_narrowed(kernel, tensor):

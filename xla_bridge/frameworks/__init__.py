@@ -14,8 +14,9 @@ import threading
 from typing import Any
 
 from xla_bridge import _core
-from xla_bridge._adapter import Adapter, Device
 from xla_bridge.frameworks import _producers
+from xla_bridge.frameworks._adapter import Adapter
+from xla_bridge.frameworks._dlpack import Device
 
 _added_sources: list[Adapter] = []
 _registered: dict[str, Adapter] = {}

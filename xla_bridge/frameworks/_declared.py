@@ -6,20 +6,12 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from xla_bridge import _core
-from xla_bridge._adapter import (
-    CPU,
-    HOST,
-    Adapter,
-    Device,
-    Source,
-    StreamFor,
-    Tenure,
-    host_copy,
-    relabel,
-)
 from xla_bridge._errors import InvalidTensorError
-from xla_bridge._framework import Framework
 from xla_bridge.frameworks import _producers
+from xla_bridge.frameworks._adapter import Adapter, StreamFor
+from xla_bridge.frameworks._dlpack import CPU, HOST, Device, Ownership, host_copy, relabel
+from xla_bridge.frameworks._framework import Framework
+from xla_bridge.frameworks._source import Source
 
 # DLPack's device types.
 CUDA = 2
@@ -77,13 +69,8 @@ class _DeclaredSource(Source):
     def make_ready(self, stream: int | None) -> None:
         self._exported.make_ready(stream)
 
-    def read(self) -> _core.Tensor:
+    def read(self) -> _core.Tensor | None:
         return self._exported.read()
-
-    def compact(self, dtype: str) -> Source:
-        from xla_bridge.frameworks.jax import repair
-
-        return repair.compact(self, dtype)
 
     def alias(self) -> Any:
         return self.value
@@ -104,6 +91,7 @@ class Declared(Adapter):
     def __init__(self, framework: Framework, copied_dtypes: Iterable[str] = ()) -> None:
         self.framework = framework
         self.name = framework.name
+        self.places_alike = framework.devices is None
         self.capabilities = _core.Capabilities(
             framework.name,
             alignment=framework.alignment,
@@ -157,7 +145,9 @@ class Declared(Adapter):
             and source.info.device not in self.devices()
         )
 
-    def adopt(self, tensor: _core.Tensor, tenure: Tenure, source: Source | None = None) -> Any:
+    def adopt(
+        self, tensor: _core.Tensor, ownership: Ownership, source: Source | None = None
+    ) -> Any:
         return self.framework.adopt(Offer(tensor))
 
     def snapshot(self, host: _core.Tensor, dtype: str, device: Device) -> Any:
@@ -174,9 +164,7 @@ class Declared(Adapter):
         # The bridge's own copy also brings bools to 0 and 1.
         if dtype != host.info.dtype or dtype == "bool" or host.info.device[0] != CPU:
             return False
-        to = _core.Destination(self.capabilities, HOST, False, True)
-        view = host.info.replace(access="writable")
-        return _core.make_plan(view, 0, to, _core.Request(order="C")).action == "share"
+        return self.capabilities.can_view(host.info.replace(access="writable"), row_major=True)
 
     def duplicate(self, value: Any, device: Device) -> Any:
         own_device = self._own_device(device)

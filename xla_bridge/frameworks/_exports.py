@@ -5,36 +5,40 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from xla_bridge import _core, _streams
-from xla_bridge._adapter import (
+from xla_bridge import _core
+from xla_bridge._errors import DeviceError
+from xla_bridge.frameworks import _streams
+from xla_bridge.frameworks._adapter import Adapter, StreamFor
+from xla_bridge.frameworks._dlpack import (
     CPU,
     HOST,
     SUB_BYTE_DTYPES,
-    Adapter,
     Device,
-    Source,
-    StreamFor,
-    Tenure,
+    Ownership,
     host_copy,
-    relabel,
 )
-from xla_bridge._errors import DeviceError
-from xla_bridge._streams import Stream
 from xla_bridge.frameworks._producers import TensorSource
+from xla_bridge.frameworks._source import Source
+from xla_bridge.frameworks._streams import Stream
 
 # torch aborts the process on a negative stride, so no consumer is given one.
 _VERSIONED = _core.Capabilities(
-    "a DLPack consumer", layouts="non-negative", dtypes=_core.DTYPES, honors_read_only=True
+    "a DLPack consumer",
+    layouts="non-negative",
+    dtypes=_core.DTYPES,
+    honors_read_only=True,
+    has_allocator=False,
 )
 _LEGACY = _core.Capabilities(
     "the consumer of a legacy capsule",
     layouts="non-negative",
     dtypes=set(_core.DTYPES) - SUB_BYTE_DTYPES,
+    has_allocator=False,
 )
 
 
 class Export(NamedTuple):
-    """A tensor for a capsule.
+    """What an `xla_bridge.Tensor` holds.
 
     Attributes:
         written: On a GPU, the point after which it held the values that were exported.
@@ -58,19 +62,14 @@ class Export(NamedTuple):
 
 
 class Exports(Adapter):
-    """One consumer, as the arguments of `__dlpack__` describe it."""
+    """One consumer, as the arguments of `__dlpack__` describe it. Its tensors are capsules."""
 
     name = "dlpack"
-    has_allocator = False
 
-    def __init__(self, stream: int | None, max_version: tuple[int, int] | None) -> None:
-        if stream is not None and (not isinstance(stream, int) or isinstance(stream, bool)):
-            raise TypeError(f"stream must be an int or None, got {type(stream).__name__}.")
-        if max_version is not None and not isinstance(max_version, tuple | list):
-            raise TypeError(f"max_version must be a pair such as (1, 0), got {max_version!r}.")
+    def __init__(self, stream: int | None, *, is_versioned: bool) -> None:
         self._stream = stream
-        self._versioned = max_version is not None and max_version[0] >= 1
-        self.capabilities = _VERSIONED if self._versioned else _LEGACY
+        self._is_versioned = is_versioned
+        self.capabilities = _VERSIONED if is_versioned else _LEGACY
 
     def place(self, source: Device, wanted: Device | None) -> Device:
         device = wanted or source
@@ -95,43 +94,48 @@ class Exports(Adapter):
         # that it waits on. So, as with any producer, the consumer must fence its own reads.
         return []
 
-    def adopt(self, tensor: _core.Tensor, tenure: Tenure, source: Source | None = None) -> Export:
-        return Export(tensor, tenure == "copy")
+    def importer(self, device: Device) -> _core.Importer:
+        return _core.Importer.to_capsules(self._is_versioned)
 
-    def snapshot(self, host: _core.Tensor, dtype: str, device: Device) -> Export:
+    def snapshot(self, host: _core.Tensor, dtype: str, device: Device) -> Any:
         if not _core.host_can_read(device):
             raise DeviceError(
                 f"its framework cannot export it on {_core.device_name(device)}. "
                 "Pass dl_device=(1, 0), or use to_numpy, for a copy on the host"
             )
-        return Export(relabel(host_copy(host, dtype), device=HOST), True)
+        return self.importer(HOST).adopt(host_copy(host, dtype), "copy")
 
-    def takes(self, export: Export, request: _core.Request) -> bool:
-        """Whether this consumer can have `export` as it is."""
+    def capsule_of(self, export: Export, *, is_copy: bool) -> Any:
+        """Returns a capsule of `export` as it is, or None if this consumer cannot have that."""
         info = export.tensor.info
-        to = _core.Destination(self.capabilities, self.place(info.device, None), False, True)
-        return _core.make_plan(info, 0, to, request).action == "share"
-
-    def capsule(self, export: Export) -> Any:
+        self.place(info.device, None)
+        if not self.capabilities.can_view(info):
+            return None
         export.make_ready(self._stream)
-        return export.tensor.capsule(versioned=self._versioned, copied=export.is_copy)
+        return export.tensor.capsule(versioned=self._is_versioned, copied=is_copy)
 
 
 class LaterConsumers(Exports):
     """The consumers of an `xla_bridge.Tensor`, whose streams only `__dlpack__` will learn."""
 
     def __init__(self) -> None:
-        super().__init__(None, (1, 0))
+        super().__init__(None, is_versioned=True)
 
     def stream(self, device: Device) -> int | None:
         relay = _streams.own(device, "exports")
         return None if relay is None else relay.handle
 
-    def adopt(self, tensor: _core.Tensor, tenure: Tenure, source: Source | None = None) -> Export:
+    def importer(self, device: Device) -> _core.Importer:
+        # On the host, an `Export` has only its first two fields.
+        return _core.Importer.to_pairs() if device == HOST else _core.Importer.of_hook(self.adopt)
+
+    def adopt(
+        self, tensor: _core.Tensor, ownership: Ownership, source: Source | None = None
+    ) -> Export:
         device = tensor.info.device
         relay = _streams.own(device, "exports")
-        lender = source if tenure == "loan" and not _core.host_can_read(device) else None
-        return Export(tensor, tenure == "copy", relay and _core.Event(relay), lender)
+        lender = source if ownership == "loan" and not _core.host_can_read(device) else None
+        return Export(tensor, ownership == "copy", relay and _core.Event(relay), lender)
 
 
 class ExportedTensors(Adapter):

@@ -6,7 +6,9 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from xla_bridge import _core
-from xla_bridge._adapter import Adapter, Device, Source, StreamFor, Tenure
+from xla_bridge.frameworks._adapter import Adapter, StreamFor
+from xla_bridge.frameworks._dlpack import Device, Ownership
+from xla_bridge.frameworks._source import Source
 
 
 class BufferBase:
@@ -59,7 +61,7 @@ class _BufferSource(Source):
     def alias(self) -> Any:
         return self._client.wrap(self._native.take()) if self.is_claimed else self.value
 
-    def is_aliased(self, ledger: _core.LedgerSnapshot) -> bool:
+    def is_aliased(self) -> bool:
         if not self._native.is_exclusive():
             _core.await_releases()  # A loan that was dropped may be waiting for its reader.
         return not self._native.is_exclusive()
@@ -72,7 +74,6 @@ class ClientAdapter(Adapter):
     """One client. Its buffers refer to it and it to none of them, so there is no cycle."""
 
     name = "pjrt"
-    access = "immutable"
     keeps_cpu_ids = True
 
     def __init__(
@@ -120,8 +121,10 @@ class ClientAdapter(Adapter):
     def imports(self, device: Device) -> bool:
         return self.native.imports(device)
 
-    def adopt(self, tensor: _core.Tensor, tenure: Tenure, source: Source | None = None) -> Any:
-        return self.wrap(self.native.adopt(tensor, tenure))
+    def adopt(
+        self, tensor: _core.Tensor, ownership: Ownership, source: Source | None = None
+    ) -> Any:
+        return self.wrap(self.native.adopt(tensor, ownership))
 
     def snapshot(self, host: _core.Tensor, dtype: str, device: Device) -> Any:
         return self.wrap(self.native.upload(host, dtype, device))
@@ -136,7 +139,6 @@ class _AnyClient(Adapter):
     """Recognizes the buffers and devices of every client."""
 
     name = ClientAdapter.name
-    access = ClientAdapter.access
 
     def owns(self, cls: type) -> bool:
         return issubclass(cls, BufferBase)

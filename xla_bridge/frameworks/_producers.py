@@ -6,10 +6,13 @@ import operator
 from collections.abc import Mapping
 from typing import Any
 
-from xla_bridge import _core, _streams
-from xla_bridge._adapter import CPU, HOST, Adapter, Box, Device, Source, StreamFor
+from xla_bridge import _core
 from xla_bridge._errors import InvalidTensorError
-from xla_bridge._streams import Stream
+from xla_bridge.frameworks import _streams
+from xla_bridge.frameworks._adapter import Adapter, StreamFor
+from xla_bridge.frameworks._dlpack import CPU, HOST, Block, Device
+from xla_bridge.frameworks._source import Source
+from xla_bridge.frameworks._streams import Stream
 
 _MAX_VERSION = (1, 3)
 # Their memory must never be written, which the legacy capsules of their older releases cannot say.
@@ -68,7 +71,7 @@ def _reconcile(info: _core.TensorInfo, claimed: Device) -> _core.TensorInfo:
 
 
 class TensorSource(Source):
-    """A source that is already a native tensor. On an accelerator, JAX makes its copies."""
+    """A source that is already a native tensor."""
 
     def __init__(self, adapter: Adapter, value: Any, tensor: _core.Tensor) -> None:
         super().__init__(adapter, value, tensor.info)
@@ -78,25 +81,13 @@ class TensorSource(Source):
         self.make_ready(stream)
         return self._tensor
 
-    def read(self) -> _core.Tensor:
-        if _core.host_can_read(self.info.device):
-            return self._tensor
-        from xla_bridge.frameworks.jax import repair
-
-        return repair.download(self)
-
-    def compact(self, dtype: str) -> Source:
-        from xla_bridge.frameworks.jax import repair
-
-        return repair.compact(self, dtype)
-
 
 class Window(TensorSource):
     """A block of a source that is on an accelerator."""
 
-    def __init__(self, whole: Source, box: Box) -> None:
+    def __init__(self, whole: Source, block: Block) -> None:
         tensor = whole.export(whole.adapter.stream(whole.info.device))
-        super().__init__(whole.adapter, None, tensor.view(tensor.info.window(*box)))
+        super().__init__(whole.adapter, None, tensor.view(tensor.info.window(*block)))
         self._whole = whole
 
     def make_ready(self, stream: int | None) -> None:
@@ -142,19 +133,22 @@ class _DeviceSource(CapsuleSource):
         if stream is None and (legacy := _streams.named(self.info.device, _streams.LEGACY)):
             _core.synchronize(legacy)
 
-    def read(self) -> _core.Tensor:
+    def read(self) -> _core.Tensor | None:
         try:
             capsule = self.value.__dlpack__(max_version=_MAX_VERSION, dl_device=HOST)
         except (BufferError, NotImplementedError, TypeError, ValueError):
-            return super().read()
+            return None
         host = _core.take_capsule(capsule)
         if (host.info.shape, host.info.dtype) != (self.info.shape, self.info.dtype):
             raise InvalidTensorError("its copy on the host has another shape or dtype")
-        return host if _core.host_can_read(host.info.device) else super().read()
+        return host if _core.host_can_read(host.info.device) else None
 
 
 class _Producers(Adapter):
     name = "dlpack"
+
+    def describer(self, cls: type) -> _core.Describer | None:
+        return _core.CapsuleDescriber(self) if cls.__name__ == "PyCapsule" else None
 
     def describe(self, value: Any, stream_for: StreamFor) -> Source:
         if _core.is_capsule(value):

@@ -7,12 +7,13 @@ from typing import Any
 
 import cupy
 
-from xla_bridge import _core, _streams
-from xla_bridge._adapter import Device
-from xla_bridge._framework import Framework
-from xla_bridge._streams import Stream
+from xla_bridge import _core
+from xla_bridge.frameworks import _streams
 from xla_bridge.frameworks import numpy as numpy_framework
 from xla_bridge.frameworks._declared import CUDA, ROCM, Declared, Offer
+from xla_bridge.frameworks._dlpack import Device
+from xla_bridge.frameworks._framework import Framework
+from xla_bridge.frameworks._streams import Stream
 
 _DEVICE_TYPE = ROCM if cupy.cuda.runtime.is_hip else CUDA
 

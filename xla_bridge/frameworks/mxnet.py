@@ -9,10 +9,10 @@ import mxnet as mx
 import numpy as np
 
 from xla_bridge import _core
-from xla_bridge._adapter import HOST, Access, Device, relabel
 from xla_bridge._errors import InvalidTensorError
-from xla_bridge._framework import Framework
 from xla_bridge.frameworks._declared import CUDA, Declared, Offer
+from xla_bridge.frameworks._dlpack import HOST, Access, Device, relabel
+from xla_bridge.frameworks._framework import Framework
 
 _DTYPES = ("bool", "int8", "uint8", "int32", "int64", "float16", "float32", "float64")
 

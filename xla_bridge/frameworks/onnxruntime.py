@@ -8,8 +8,8 @@ from onnxruntime import OrtValue
 
 from xla_bridge import _core
 from xla_bridge._errors import InvalidTensorError
-from xla_bridge._framework import COMMON_DTYPES, Framework
 from xla_bridge.frameworks._declared import Declared, Offer
+from xla_bridge.frameworks._framework import COMMON_DTYPES, Framework
 
 _FLOAT8 = {"float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz"}
 

@@ -6,10 +6,10 @@ from typing import Any
 
 import paddle
 
-from xla_bridge._adapter import HOST, Device
 from xla_bridge._errors import InvalidTensorError
-from xla_bridge._framework import COMMON_DTYPES, Framework
 from xla_bridge.frameworks._declared import CUDA, ROCM, Declared, Offer
+from xla_bridge.frameworks._dlpack import HOST, Device
+from xla_bridge.frameworks._framework import COMMON_DTYPES, Framework
 
 # It has no kernel for the wider unsigned integers, not even a copy, and shows uint16 as bfloat16.
 _DTYPES = COMMON_DTYPES - {"uint16", "uint32", "uint64"}

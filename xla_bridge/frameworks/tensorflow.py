@@ -11,8 +11,8 @@ from typing import Any
 import tensorflow as tf
 
 from xla_bridge._errors import InvalidTensorError
-from xla_bridge._framework import COMMON_DTYPES, Framework
 from xla_bridge.frameworks._declared import Declared, Offer
+from xla_bridge.frameworks._framework import COMMON_DTYPES, Framework
 
 _DTYPES = COMMON_DTYPES | {"bfloat16"}
 

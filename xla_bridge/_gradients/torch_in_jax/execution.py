@@ -55,7 +55,7 @@ class Execution:
 
     Attributes:
         taped: The inputs for whose gradients it keeps a tape, if any.
-        is_stateful: It finds the operation's hidden inputs itself, and updates the module's buffers.
+        is_stateful: It finds the hidden inputs itself, and updates the module's buffers.
         is_awaited: The caller waits for it, so it may use torch's global generator.
     """
 

@@ -51,6 +51,7 @@ def inferred(bind: Callable[[], Binding], inputs: Shapes, *, is_pure: bool) -> T
 
     Args:
         bind: Returns a new binding. A trial run may leave tensors without data in its module.
+        inputs: Those of the binding.
         is_pure: The call is of `pure`, whose module may also assign to a buffer.
     """
     has_int32 = any(each.dtype == np.int32 for each in inputs)
@@ -147,8 +148,8 @@ class _Run:
 def _refuse_changes(before: dict[str, Any], after: dict[str, Any]) -> None:
     if changed := [name for name, number in after.items() if before.get(name) != number]:
         raise modules.UnreplaceableError(
-            f"The module changes its attribute {changed[0]!r} in each call, and pure() has no hidden "
-            "state. Make it a buffer, and pass that in state."
+            f"The module changes its attribute {changed[0]!r} in each call, and pure() has no "
+            "hidden state. Make it a buffer, and pass that in state."
         )
 
 

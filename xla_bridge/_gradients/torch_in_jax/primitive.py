@@ -95,8 +95,7 @@ def _run_eagerly(*operands: Any, execution: Execution) -> Any:
     run = execution.operation.cached((execution.taped, execution.is_stateful), compiled)
     # The program may change the module, or draw, as soon as this returns.
     with _core.KeepCurrentDevice(), jax.disable_jit(False):
-        results = jax.block_until_ready(run(*jax.block_until_ready(operands)))
-    return results
+        return jax.block_until_ready(run(*jax.block_until_ready(operands)))
 
 
 def _lower(ctx: Any, *operands: Any, execution: Execution) -> Any:
@@ -155,7 +154,7 @@ def _transpose(cotangents: Sequence[Any], *operands: Any, execution: Execution) 
         return [None] * len(operands)
     if execution.is_stateful:
         raise NotImplementedError(
-            "jax.linear_transpose cannot take a wrap_torch call that draws or has state. Use pure()."
+            "jax.linear_transpose cannot take a wrap_torch call with draws or state. Use pure()."
         )
     if isinstance(operation, Jvp) and unknown[0] >= operation.first_linear:
         transposed, known = _transposed_jvp(operation, unknown, given, operands)
@@ -237,7 +236,7 @@ pe.custom_partial_eval_rules[_primitive] = _partial_eval
 
 
 def _eliminate(used: list[bool], *rest: Any) -> tuple[list[bool], Any]:
-    """Drops a call that nothing needs, and a tape that no backward pass will, as in `checkpoint`."""
+    """Drops a call that nothing needs, and a tape that no backward pass will use."""
     equation = rest[-1]  # jax 0.12 passes another argument before it.
     execution = equation.params["execution"]
     if not any(used) and not execution.is_stateful:

@@ -15,7 +15,7 @@ from typing import Any
 
 import torch
 
-from xla_bridge._adapter import PRIVATE_APIS
+from xla_bridge.frameworks._dlpack import PRIVATE_APIS
 
 try:
     from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
@@ -225,7 +225,7 @@ def no_redraws(forward: Supervisor | None) -> Iterator[None]:
 
 
 class Rehearsal(Supervisor):
-    """Notes which of `tensors` are written, and stops a write to any that the block did not make."""
+    """Notes which of `tensors` are written, and stops a write to any older tensor."""
 
     def __init__(self, tensors: Sequence[torch.Tensor]) -> None:
         super().__init__(seed=0)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import inspect
+import sys
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
@@ -12,7 +13,7 @@ import jax
 import numpy as np
 import torch
 
-from xla_bridge import _core, _wrap
+from xla_bridge import _core
 from xla_bridge._errors import NarrowingError
 from xla_bridge._gradients.arguments import Frame, split
 from xla_bridge._gradients.torch_in_jax import inference, modules, primitive, symbolic
@@ -57,7 +58,8 @@ class WrappedTorch:
         self._traced = functools.lru_cache(maxsize=128)(self._trace)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return functools.partial(_wrap.wrap_torch, result_shape=self._result_shape), (self._given,)
+        wrap_torch = sys.modules["xla_bridge"].wrap_torch  # A pickle names only public things.
+        return functools.partial(wrap_torch, result_shape=self._result_shape), (self._given,)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self._run({}, None, None, args, kwargs)[0]
@@ -85,6 +87,8 @@ class WrappedTorch:
             params: As for `apply`, or None.
             state: Buffers by name, or None. It must have each one that the module updates.
             key: The JAX key from which every draw comes. It may be None if nothing is drawn.
+            *args: The function's own arguments.
+            **kwargs: The same.
         """
         return self._run(_by_name(params, "params"), _by_name(state, "state"), key, args, kwargs)
 
@@ -143,8 +147,8 @@ class WrappedTorch:
     ) -> tuple[Call, list[torch.Tensor]]:
         """Returns the call, and the module's own buffers that `pure` has to pass to it.
 
-        Args:
-            given: The names of the first arrays, of which `threaded` are `pure`'s state.
+        `given` has the names of the first arrays, of which `threaded` are `pure`'s state. `modes`
+        only keeps calls apart in the cache.
         """
         backends()
         names, shapes = (
@@ -222,8 +226,8 @@ def _checked(value: Any, subject: Callable[[], str]) -> Any:
     """Returns a leaf that is no plain JAX array as a NumPy array of a dtype that JAX has."""
     if isinstance(value, jax.Array):
         raise TypeError(
-            f"Cannot pass {subject()} to torch, which has no use for a JAX PRNG key. Give the key to "
-            "pure(), and torch's own draws come from it."
+            f"Cannot pass {subject()} to torch, which has no use for a JAX PRNG key. Give the "
+            "key to pure(), and torch's own draws come from it."
         )
     if isinstance(value, torch.Tensor):
         host = value.detach().cpu().resolve_conj().resolve_neg()

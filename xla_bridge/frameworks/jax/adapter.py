@@ -3,38 +3,40 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Hashable, Mapping, Sequence
+import itertools
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 import jax
 
 from xla_bridge import _core
-from xla_bridge._adapter import (
-    CPU,
-    HOST,
-    SUB_BYTE_DTYPES,
-    Adapter,
-    Arrangement,
-    Device,
-    Source,
-    StreamFor,
-    Tenure,
-    host_copy,
-)
 from xla_bridge._errors import InvalidTensorError
-from xla_bridge._streams import Stream
 from xla_bridge.frameworks import numpy as numpy_framework
-from xla_bridge.frameworks.jax import blanks, devices, guards, moves, private, repair, shardings
-from xla_bridge.frameworks.jax.source import JaxSource, describe
+from xla_bridge.frameworks._adapter import Adapter, Placement, StreamFor
+from xla_bridge.frameworks._dlpack import CPU, HOST, SUB_BYTE_DTYPES, Device, Ownership, host_copy
+from xla_bridge.frameworks._source import Source, buffers_of
+from xla_bridge.frameworks._streams import Stream
+from xla_bridge.frameworks.jax import (
+    devices,
+    guards,
+    moves,
+    private,
+    shardings,
+    uninitialized,
+)
+from xla_bridge.frameworks.jax.source import JaxSource, claim, describe
 
-# jax.numpy names these in releases whose backends do not hold them.
+# jax.numpy names some of these up to 0.12, although no backend holds them.
 _NAMES_ONLY = ("float6_e2m3fn", "float6_e3m2fn", "complex32", "bcomplex32")
 _DTYPES = [n for n in numpy_framework.DTYPES if hasattr(jax.numpy, n) and n not in _NAMES_ONLY]
 
 
 class Jax(Adapter):
     name = "jax"
-    access = "immutable"
+    holds_wide_dtypes = functools.partial(getattr, jax.config, "jax_enable_x64")
+    has_moved_out = staticmethod(moves.has_moved_out)
+    # A claim compiles for each new shape, and then takes as long as a copy of about this size.
+    least_moved_bytes = 64 << 10
     keeps_cpu_ids = True
     kind: str | None = None  # See devices.py.
     guards_lenders = True  # See guards.py.
@@ -60,8 +62,17 @@ class Jax(Adapter):
         # Arrays of PRNG keys are no DLPack producers.
         return issubclass(cls, jax.Array | jax.core.Tracer) and hasattr(cls, "__dlpack__")
 
-    def peeker(self, cls: type) -> Callable[[Any], Any] | None:
-        return None if issubclass(cls, jax.core.Tracer) else private.peeker()
+    def describer(self, cls: type) -> _core.Describer | None:
+        if issubclass(cls, jax.core.Tracer):
+            return None
+        # How JAX packs the smallest dtypes varies.
+        dtypes = {n: numpy_framework.DTYPES[n] for n in _DTYPES if n not in SUB_BYTE_DTYPES}
+        return private.describer(
+            self,
+            dtypes=dtypes,
+            plain_memory=devices.plain_memory,
+            compute_stream=devices.compute_stream,
+        )
 
     def is_traced(self, value: Any) -> bool:
         return isinstance(value, jax.core.Tracer)
@@ -73,21 +84,19 @@ class Jax(Adapter):
             )
         return describe(self, value)
 
+    def find_aliases(self, sources: Sequence[Source]) -> None:
+        # Leaves on one device that share their buffer are tied, and so count as one.
+        holders: dict[int, dict[Hashable, list[JaxSource]]] = {}
+        for source in sources:
+            for buffer in buffers_of(source) if isinstance(source, JaxSource) else ():
+                tie = id(source) if source.parts() else buffer.info.device
+                holders.setdefault(buffer.info.address, {}).setdefault(tie, []).append(source)
+        for address, ties in holders.items():
+            for source in itertools.chain(*ties.values()) if address and len(ties) > 1 else ():
+                source.shares_a_buffer = True
+
     def claim(self, sources: Sequence[Source]) -> None:
-        arrays = [source for source in sources if isinstance(source, JaxSource)]
-        groups: dict[Hashable, list[JaxSource]] = {}
-        for unit in (unit for source in arrays for unit in source.units()):
-            groups.setdefault(moves.device_group(unit.value), []).append(unit)
-        try:
-            for group in groups.values():
-                buffers = [*group, *(part.source for unit in group for part in unit.parts())]
-                with moves.exclusively(buffer.info.address for buffer in buffers):
-                    owned = moves.take_ownership([unit.handle() for unit in group])
-                for unit, array in zip(group, owned, strict=True):
-                    unit.become(array)
-        finally:
-            for source in arrays:
-                source.rejoin()
+        claim([source for source in sources if isinstance(source, JaxSource)])
 
     def devices(self) -> Mapping[Device, Any]:
         return devices.by_hardware()
@@ -117,13 +126,17 @@ class Jax(Adapter):
     def work_stream(self, device: Device) -> Stream | None:
         return devices.compute_stream(device)
 
+    def streams(self, device: Device) -> tuple[Any, Any]:
+        return self.stream(device), functools.partial(devices.compute_stream, device)
+
     def fence(self, device: Device) -> None:
         devices.fence(device)
 
     def is_home_of(self, source: Source) -> bool:
-        return self.keeps_own and isinstance(source, JaxSource)
+        # `arrange` sees to a sharded array that stays as it is.
+        return self.keeps_own and isinstance(source, JaxSource) and not source.parts()
 
-    def arrange(self, source: Source, device: Any, request: _core.Request) -> Arrangement | None:
+    def arrange(self, source: Source, device: Any, request: _core.Request) -> Placement | None:
         if device is None:
             moved = moves.find(source.info) if request.donate else None
             device = source.sharding() if moved is None else moved.array.sharding
@@ -131,36 +144,16 @@ class Jax(Adapter):
             return None
         return shardings.arrange(source, device, self)
 
-    def narrows(self) -> bool:
-        return not jax.config.jax_enable_x64  # type: ignore[attr-defined]
-
     def imports(self, device: Device) -> bool:
         return devices.imports(device, self.kind)
 
-    def scan(self, source: Source, facts: int) -> int:
-        info = source.info
-        if source.facts or _core.host_can_read(info.device):
-            return super().scan(source, facts)
-        # JAX would compile its check for each new shape, and batches of tokens keep changing shape.
-        if (overflows := source.overflows()) is not None:
-            return facts & _core.OVERFLOW if overflows else 0
-        if not self._can_read(info.device):
-            return super().scan(source, facts)
-        narrowed = numpy_framework.dtype_name(jax.dtypes.canonicalize_dtype(info.dtype))
-        return facts & _core.OVERFLOW if repair.overflows(source, narrowed) else 0
+    def importer(self, device: Device) -> _core.Importer:
+        if private.jaxlib() is None or devices.is_pinned(device):
+            return super().importer(device)
+        return devices.importer(device, self.kind)
 
-    def _can_read(self, memory: Device) -> bool:
-        return any(_core.can_address(d, memory) and self.imports(d) for d in self.devices())
-
-    def intakes(self) -> list[_core.Intake]:
-        intakes: list[_core.Intake] = []
-        while (CPU, len(intakes)) in self.devices():
-            intakes.append(devices.intake((CPU, len(intakes)), None))
-        return intakes
-
-    def spread(self, device: Any, shape: tuple[int, ...]) -> _core.Spread | None:
-        is_own = isinstance(device, jax.sharding.Sharding | jax.Device)
-        return shardings.spread(device, shape) if is_own else None
+    def guarding(self, device: Device) -> _core.Guarding | None:
+        return guards.guarding(device) if self.guards_lenders and device[0] != CPU else None
 
     def take_back(self, source: Source, info: _core.TensorInfo) -> Any:
         if (moved := moves.find(info)) is None:
@@ -173,24 +166,21 @@ class Jax(Adapter):
             source.make_ready(compute and compute.handle)
             if compute is not None:
                 # A download waits only for the array's own ready event, which is long past.
-                (moved.array,) = moves.take_ownership([moved.array])
+                moved.renew()
         moves.forget(info)
         return moved.array
 
-    def adopt(self, tensor: _core.Tensor, tenure: Tenure, source: Source | None = None) -> Any:
-        info = tensor.info
-        view = functools.partial(devices.view, kind=self.kind, source=source)
-        can_overwrite = tenure == "loan" and info.device[0] != CPU and info.nbytes
-        if can_overwrite and self.guards_lenders and source is not None:
-            return guards.adopt(tensor, source, view)
-        return view(tensor)
+    def adopt(
+        self, tensor: _core.Tensor, ownership: Ownership, source: Source | None = None
+    ) -> Any:
+        return devices.view(tensor, self.kind, source)
 
     def snapshot(self, host: _core.Tensor, dtype: str, device: Device) -> Any:
         info = host.info
         sharding = devices.sharding_on(device, self.kind)
-        if device[0] == CPU and self.kind is None and blanks.pays_off(info, dtype):
-            return blanks.filled_from(host, dtype, sharding)
-        if not info.is_row_major or dtype != info.dtype or _core.scan(host, _core.BOOL_BYTES):
+        if device[0] == CPU and self.kind is None and uninitialized.pays_off(info, dtype):
+            return uninitialized.filled_from(host, dtype, sharding)
+        if not info.is_row_major or dtype != info.dtype or dtype == "bool":
             host = host_copy(host, dtype)
         return private.copy_in(numpy_framework.as_array(host), sharding)
 

@@ -12,9 +12,10 @@ import numpy as np
 from jax.experimental.buffer_callback import buffer_callback
 
 from xla_bridge import _core
-from xla_bridge._adapter import CPU, HOST, Device, Source, device_caches
 from xla_bridge._errors import DeviceError
-from xla_bridge._streams import Stream
+from xla_bridge.frameworks._dlpack import CPU, HOST, Device, device_caches
+from xla_bridge.frameworks._source import Source
+from xla_bridge.frameworks._streams import Stream
 from xla_bridge.frameworks.jax import private
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -85,7 +86,7 @@ def identify(device: jax.Device, memory_kind: str | None = None) -> Device:
     )
 
 
-def _is_pinned(memory: Device) -> bool:
+def is_pinned(memory: Device) -> bool:
     return memory[0] == _hardware()[by_hardware()[memory]][0].pinned_type
 
 
@@ -103,7 +104,7 @@ def locate(device: jax.Device, memory_kind: str | None) -> tuple[Device, str | N
 
 @_per_backend
 def sharding_on(memory: Device, kind: str | None) -> jax.sharding.Sharding:
-    kind = _PINNED if _is_pinned(memory) else kind
+    kind = _PINNED if is_pinned(memory) else kind
     sharding: jax.sharding.Sharding = _single_device_sharding(
         by_hardware()[memory], memory_kind=kind
     )
@@ -143,18 +144,28 @@ def compute_stream(device: Device) -> Stream | None:
     return Stream(device, found[0], by_hardware()[device])
 
 
-def intake(memory: Device, kind: str | None, source: Source | None = None) -> _core.Intake:
+@_per_backend
+def plain_memory(device: jax.Device, memory_kind: str | None) -> Device | None:
+    """Returns the memory of an array that can be exported with no further ado, or None."""
+    if device not in _hardware():
+        return None
+    memory = identify(device, memory_kind)
+    is_plain = memory[0] == CPU or _core.can_order(memory)
+    return memory if is_plain and by_hardware().get(memory) == device else None
+
+
+def importer(memory: Device, kind: str | None, source: Source | None = None) -> _core.Importer:
     # jaxlib picks a device's pinned memory for any pinned type of DLPack's.
-    pinned_type = memory[0] if _is_pinned(memory) else _CUDA_HOST if kind == _PINNED else None
-    return private.intake(memory, by_hardware()[memory], stream(memory), pinned_type, source)
+    pinned_type = memory[0] if is_pinned(memory) else _CUDA_HOST if kind == _PINNED else None
+    return private.importer(memory, by_hardware()[memory], stream(memory), pinned_type, source)
 
 
 def view(tensor: _core.Tensor, kind: str | None = None, source: Source | None = None) -> Any:
     """Returns an array over `tensor`, which is ready on `stream`, or which `source` makes ready."""
     memory = tensor.info.device
-    array = intake(memory, kind, source).adopt(tensor)
+    array = importer(memory, kind, source).adopt(tensor, "loan")
     # jaxlib gives an import of pinned memory the type of a device array, which jit then rejects.
-    return private.retyped_as(array, _sample(memory, kind)) if _is_pinned(memory) else array
+    return private.retyped_as(array, _sample(memory, kind)) if is_pinned(memory) else array
 
 
 @_per_backend
@@ -191,7 +202,7 @@ def imports(memory: Device, kind: str | None) -> bool:
         array = view(_core.Tensor(info, sample), kind)
     except (RuntimeError, TypeError):
         return False
-    has_its_type = not _is_pinned(memory) or jax.typeof(array) == jax.typeof(sample)
+    has_its_type = not is_pinned(memory) or jax.typeof(array) == jax.typeof(sample)
     return bool(array.sharding == sample.sharding) and has_its_type
 
 

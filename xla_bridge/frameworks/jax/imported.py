@@ -10,7 +10,7 @@ from __future__ import annotations
 from typing import Any
 
 from xla_bridge import _core, frameworks
-from xla_bridge._adapter import device_caches
+from xla_bridge.frameworks._dlpack import device_caches
 from xla_bridge.frameworks.jax import devices, private
 
 # The driver's allocations that no other framework knew. XLA's pool never gives one back.

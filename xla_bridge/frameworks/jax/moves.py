@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
-import functools
+import mmap
+import signal
 import threading
 import weakref
 from collections.abc import Hashable, Iterable, Iterator, Sequence
@@ -12,40 +14,64 @@ from typing import Any
 import jax
 
 from xla_bridge import _core
-from xla_bridge._adapter import CPU, HOST, device_caches
+from xla_bridge.frameworks._dlpack import CPU, HOST, device_caches
 from xla_bridge.frameworks.jax import private
+
+# Each compiled donation takes about 1.5 MB.
+_MOST_COMPILED = 32
 
 
 class Moved:
     """Owns memory that has moved out. `array` has its buffer, and `export` may hold that too."""
 
-    def __init__(self, array: Any, export: _core.Tensor | None) -> None:
-        self.array = array
+    def __init__(self, array: Any, info: _core.TensorInfo, export: _core.Tensor | None) -> None:
+        self._arrays = [(array,)]
+        self.key = _key(info)
         self.export = export
 
+    @property
+    def array(self) -> Any:
+        return self._arrays[-1][0]
 
-# For as long as the tensor that has the memory lives.
-_away: weakref.WeakValueDictionary[Hashable, Moved] = weakref.WeakValueDictionary()
+    def renew(self) -> None:
+        """Gives `array` a new ready event on a GPU, which follows all that XLA has queued."""
+        if not donate([self.array], self._arrays):
+            self._arrays.append((copy_of(self.array),))
+
+
+# By address, for as long as the tensor that has the memory lives.
+_away: weakref.WeakValueDictionary[int, Moved] = weakref.WeakValueDictionary()
+has_moved_out = _away.__contains__
 
 _locks: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()  # By address.
-_finding_locks = threading.RLock()
+_finding = threading.RLock()
+
+_compiled: collections.OrderedDict[Hashable, Any] = collections.OrderedDict()
+device_caches.append(_compiled.clear)
 
 
-@functools.lru_cache(maxsize=256)
-def _donating_identity(shardings: tuple[jax.sharding.Sharding, ...] | None) -> Any:
+def _donating_identity(arrays: Sequence[Any]) -> Any:
+    """Returns a `jit` for these shapes alone, so that forgetting it frees its executable."""
+    # Naming the shardings commits the results, so uncommitted ones go by the default device.
+    shardings = tuple(array.sharding for array in arrays) if arrays[0].committed else None
+    key = shardings, *((array.shape, array.dtype) for array in arrays)
+
     def take_ownership(arrays: tuple[Any, ...]) -> tuple[Any, ...]:
         return arrays
 
-    return jax.jit(take_ownership, donate_argnums=0, out_shardings=shardings)
-
-
-device_caches.append(_donating_identity.cache_clear)
+    with _finding:
+        if key not in _compiled:
+            _compiled[key] = jax.jit(take_ownership, donate_argnums=0, out_shardings=shardings)
+        _compiled.move_to_end(key)
+        if len(_compiled) > _MOST_COMPILED:
+            _compiled.popitem(last=False)[1].clear_cache()
+        return _compiled[key]
 
 
 @contextlib.contextmanager
 def exclusively(addresses: Iterable[int]) -> Iterator[None]:
     """Keeps our exports and donations of these buffers apart: XLA can crash where they overlap."""
-    with _finding_locks:
+    with _finding:
         locks = [_locks.setdefault(a, threading.RLock()) for a in sorted(set(addresses)) if a]
     with contextlib.ExitStack() as held:
         for lock in locks:
@@ -53,41 +79,84 @@ def exclusively(addresses: Iterable[int]) -> Iterator[None]:
         yield
 
 
+@contextlib.contextmanager
+def _signals_deferred() -> Iterator[None]:
+    """Runs Python's signal handlers after the block. One that raised in JAX would lose arrays."""
+    is_main = threading.current_thread() is threading.main_thread()
+    handlers = {n: h for n in _SIGNALS if is_main and callable(h := signal.getsignal(n))}
+    received: list[tuple[int, Any]] = []
+    is_open = True
+
+    def defer(number: int, frame: Any) -> None:
+        if is_open:
+            received.append((number, frame))
+        else:  # An interrupt has kept the handler from being put back.
+            handlers[number](number, frame)
+
+    try:
+        for number in handlers:
+            signal.signal(number, defer)
+        yield
+    finally:
+        try:
+            for number, handler in handlers.items():
+                signal.signal(number, handler)
+        finally:
+            is_open = False
+        for number, frame in received:
+            handlers[number](number, frame)
+
+
+# Those by which a user, a timer or a scheduler stops a program.
+_SIGNALS = (
+    *(signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2),
+    *(signal.SIGALRM, signal.SIGVTALRM, signal.SIGPROF, signal.SIGXCPU),
+)
+
+
 def device_group(array: Any) -> Hashable:
     """Equal for arrays that one `jit` call can take together and leave as they are placed."""
     return getattr(array.sharding, "mesh", array.sharding), array.committed
 
 
-def take_ownership(arrays: Sequence[Any]) -> Sequence[Any]:
-    """Returns arrays that nothing else reaches, in the same memory where JAX can give it up.
+def can_reserve(nbytes: int) -> bool:
+    """Whether the system would now grant this much host memory. None of it is touched."""
+    try:
+        mmap.mmap(-1, nbytes + mmap.PAGESIZE, mmap.MAP_PRIVATE).close()
+    except OSError:
+        return False
+    return True
+
+
+def donate(arrays: Sequence[Any], results: list[Any]) -> bool:
+    """Appends to `results` a tuple of arrays that nothing else reaches, in place if it can.
 
     Donation is the only way to do this: it invalidates aliases and waits for pending readers, and
     on a CPU it copies a buffer that is exported or foreign. `arrays` are of one `device_group`.
+
+    Returns:
+        False if a GPU has refused the whole call, as it does if any buffer is exported.
     """
+    first, identity = arrays[0], _donating_identity(arrays)
     try:
-        return _donate(arrays)
+        with (
+            private.eagerly(),
+            jax.default_device(None if first.committed else first.device),
+            _signals_deferred(),
+        ):
+            # No Python code runs between the end of the call and the append.
+            results.extend(map(identity, [tuple(arrays)]))
     except (ValueError, jax.errors.JaxRuntimeError):
-        # XLA's GPU client refuses the whole call if any buffer is exported, and donates none.
-        if any(array.is_deleted() or array.sharding.device_set <= _cpus() for array in arrays):
+        cpus = set(private.cpu_devices())
+        if any(array.is_deleted() or array.sharding.device_set <= cpus for array in arrays):
             raise
-    if len(arrays) == 1:
-        with private.eagerly():
-            return [jax.device_put(arrays[0], may_alias=False)]
-    half = len(arrays) // 2
-    return [*take_ownership(arrays[:half]), *take_ownership(arrays[half:])]
+        return False
+    return True
 
 
-def _cpus() -> set[Any]:
-    return set(private.cpu_devices())
-
-
-def _donate(arrays: Sequence[Any]) -> Sequence[Any]:
-    first = arrays[0]
-    # Naming the shardings commits the results, so uncommitted ones go by the default device.
-    shardings = tuple(array.sharding for array in arrays) if first.committed else None
-    with private.eagerly(), jax.default_device(None if shardings else first.device):
-        owned: Sequence[Any] = _donating_identity(shardings)(tuple(arrays))
-    return owned
+def copy_of(array: Any) -> Any:
+    with private.eagerly():
+        return jax.device_put(array, may_alias=False)
 
 
 def _key(info: _core.TensorInfo) -> Hashable:
@@ -100,16 +169,17 @@ def send_away(tensor: _core.Tensor, array: Any) -> _core.Tensor:
     """Returns the memory of `tensor`, an export of an owned array, such that `find` knows it."""
     info = tensor.info
     # On a GPU, an export would keep the array from being donated when it comes back.
-    moved = Moved(array, tensor if info.device[0] == CPU else None)
+    moved = Moved(array, info, tensor if info.device[0] == CPU else None)
     if info.nbytes:
-        _away[_key(info)] = moved
+        _away[info.address] = moved
     return _core.Tensor(info, moved)
 
 
 def find(info: _core.TensorInfo) -> Moved | None:
     """Returns what moved out as exactly this tensor."""
-    return _away.get(_key(info))
+    moved = _away.get(info.address)
+    return moved if moved is not None and moved.key == _key(info) else None
 
 
 def forget(info: _core.TensorInfo) -> None:
-    _away.pop(_key(info), None)
+    _away.pop(info.address, None)

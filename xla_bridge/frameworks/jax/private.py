@@ -5,8 +5,10 @@ from __future__ import annotations
 import contextlib
 import functools
 import importlib
+import operator
 import os
 import sys
+import types
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -17,8 +19,9 @@ import jax.extend.backend
 import numpy as np
 
 from xla_bridge import _core
-from xla_bridge._adapter import PRIVATE_APIS, Device, Source
 from xla_bridge.frameworks import numpy as numpy_framework
+from xla_bridge.frameworks._dlpack import PRIVATE_APIS, Device, device_caches
+from xla_bridge.frameworks._source import Source
 
 # Where an array on one CPU device keeps a handle, which so lives exactly as long as the array.
 _HANDLE = "_xla_bridge_handle"
@@ -90,6 +93,8 @@ def jaxlib() -> Any:
         shares = view.unsafe_buffer_pointer() == copy.unsafe_buffer_pointer() != host.ctypes.data
         view._replace_with(type(copy)(copy.aval, copy.sharding, [copy], True, True))
         _jax.collect_garbage()
+        shares &= copy._sharding._internal_device_list[0] == device
+        shares &= copy._sharding._memory_kind == copy.sharding.memory_kind
     except (AttributeError, ImportError, RuntimeError, TypeError):
         return None
     return _jax if shares else None
@@ -102,24 +107,32 @@ def synchronous_cpu_device() -> Any:
     return make_client and make_client(asynchronous=False, num_devices=1).local_devices()[0]
 
 
-def alias(array: Any) -> Any:
-    """Returns another array of the same buffer, whose life does not prolong that of `array`."""
-    if jaxlib() is not None:
-        return array.clone()
-    return jax.make_array_from_single_device_arrays(array.shape, array.sharding, [array])
+def _ignore() -> None:
+    """The `delete` of our own aliases, which `jax.live_arrays` lists like any other array."""
 
 
-def exported_objects(array: Any) -> tuple[Any, ...]:
-    """Returns the arrays that `to_capsule(array)` holds."""
-    return (array,) if jaxlib() is not None else (array, array.addressable_data(0))
+def is_internal(array: Any) -> bool:
+    """Whether `array` is an alias that only an export of ours holds."""
+    return not isinstance(vars(array).get("delete"), _core.ArrayGuards | None)
 
 
-def release_exports(device: jax.Device) -> None:
-    """Lets go of the arrays of dropped exports, which jaxlib holds until it collects garbage."""
-    if jaxlib() is not None:
-        jaxlib().collect_garbage()
-    else:
-        device.memory_stats()  # The cheapest public call that starts by collecting.
+def guard_functions(device: jax.Device) -> tuple[Any, Any, Any]:
+    """Returns the functions that make a guard's alias, export that, and release such exports.
+
+    The alias must not keep its array alive. jaxlib holds the alias of a dropped export until it
+    next collects garbage.
+    """
+    if (extension := jaxlib()) is not None:
+        export = extension.buffer_to_dlpack_managed_tensor
+        return operator.methodcaller("clone"), export, extension.collect_garbage
+
+    def alias(array: Any) -> Any:
+        made = jax.make_array_from_single_device_arrays(array.shape, array.sharding, [array])
+        vars(made.addressable_data(0))["delete"] = _ignore  # That is what gets exported.
+        return made
+
+    # `memory_stats` is the cheapest public call that starts by collecting.
+    return alias, to_capsule, device.memory_stats
 
 
 def retyped_as(array: Any, model: Any) -> Any:
@@ -139,7 +152,9 @@ def handle(array: Any) -> Any:
     if jaxlib() is None:
         return None if array.is_deleted() else array
     # Cloning a deleted array crashes, so no other thread may run after the check.
-    return _core.call_unless(array.is_deleted, array.clone)
+    if (alias := _core.call_unless(array.is_deleted, array.clone)) is not None:
+        vars(alias)["delete"] = _ignore
+    return alias
 
 
 def to_capsule(alias: Any, stream: int | None) -> Any:
@@ -149,24 +164,17 @@ def to_capsule(alias: Any, stream: int | None) -> Any:
     return jaxlib().buffer_to_dlpack_managed_tensor(alias, stream)
 
 
-def peeker() -> Any:
-    """Returns the `peek` of the native route for JAX arrays, if there is a fast one."""
+def describer(adapter: Any, **functions: Any) -> _core.Describer | None:
+    """Returns the native describer of arrays; see plugin/python/hand_off/jax_source.cc.
+
+    Of `functions`, `dtypes` has those that it may export, by name. `plain_memory(device, kind)` is
+    the memory of an array that it may export, or None. `compute_stream(memory)` is XLA's stream.
+    """
     if jaxlib() is None:
         return None
     export = jaxlib().buffer_to_dlpack_managed_tensor
-    cpus = frozenset(cpu_devices())
-
-    def peek(array: Any) -> Any:
-        alias = getattr(array, _HANDLE, None)
-        if alias is None:
-            devices = array.sharding.device_set
-            if len(devices) > 1 or not devices <= cpus:
-                return None
-            alias = handle(array)
-            setattr(array, _HANDLE, alias)
-        return None if alias is None else export(alias)
-
-    return peek
+    support = types.SimpleNamespace(export=export, alias_name=_HANDLE, ignore=_ignore, **functions)
+    return _core.JaxDescriber(adapter, support)
 
 
 class _Producer:
@@ -192,46 +200,64 @@ def _import_publicly(capsule: Any, memory: Device, source: Source | None) -> Any
         return stock_from_dlpack(_Producer(capsule, memory, source))
 
 
-def intake(
+def importer(
     memory: Device,
     device: jax.Device,
     stream: int | None,
     pinned_type: int | None,
     source: Source | None,
-) -> _core.Intake:
+) -> _core.Importer:
     """Returns how JAX adopts `source`'s tensors in `memory`, which are ready on `stream`."""
     if jaxlib() is None:
-        return _core.Intake.of_capsules(_import_publicly, memory, source)
-    # Releases that have no way to import pinned memory reject the last two.
+        return _core.Importer.of_capsules(_import_publicly, memory, source)
+    # jax 0.7.1 cannot import pinned memory, and rejects the last two.
     arguments = (device, stream, False, pinned_type) if pinned_type else (device, stream)
-    return _core.Intake.of_capsules(jaxlib().dlpack_managed_tensor_to_buffer, *arguments)
+    return _core.Importer.of_capsules(jaxlib().dlpack_managed_tensor_to_buffer, *arguments)
+
+
+@functools.lru_cache(maxsize=1024)
+def _aval(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Any:
+    return jax.core.ShapedArray(shape, dtype)
 
 
 def _put(extension: Any, host: Any, sharding: jax.sharding.Sharding) -> Any:
-    # The caller asked for this transfer, as much as by calling device_put.
-    with jax.transfer_guard_host_to_device("allow"):
+    # The caller asked for this transfer, as much as by calling device_put. The public context
+    # manager for that would cost a fifth of a small snapshot.
+    state = extension.guard_lib.thread_local_state()
+    level, state.host_to_device = state.host_to_device, extension.guard_lib.TransferGuardLevel.ALLOW
+    try:
         return extension.batched_device_put(
-            jax.core.ShapedArray(host.shape, host.dtype),
+            _aval(host.shape, host.dtype),
             sharding,
             [host],
-            list(sharding.device_set),
+            [sharding._internal_device_list[0]],  # type: ignore[attr-defined]
             True,  # committed
             True,  # force_copy
             extension.HostBufferSemantics.IMMUTABLE_ONLY_DURING_CALL,
         )
+    finally:
+        state.host_to_device = level
+
+
+@functools.lru_cache(maxsize=256)
+def _is_default_memory(sharding: jax.sharding.Sharding) -> bool:
+    device: Any = next(iter(sharding.device_set))
+    return bool(sharding.memory_kind == device.default_memory().kind)
+
+
+device_caches.append(_is_default_memory.cache_clear)
 
 
 def copy_in(host: Any, sharding: jax.sharding.Sharding) -> Any:
     """Returns a copy of a NumPy array in JAX's own memory on one device, and reads it no more."""
-    device: Any = next(iter(sharding.device_set))
     # An array in other memory has another type, which only device_put knows.
-    if jaxlib() is not None and sharding.memory_kind == device.default_memory().kind:
+    if jaxlib() is not None and _is_default_memory(sharding):
         array = _put(jaxlib(), host, sharding)
         # Otherwise it holds the source until its next call.
         jaxlib().collect_garbage()
         return array
     # device_put reads and holds its argument after it returns, and may alias it on a CPU.
-    host = host.copy()
+    host, device = host.copy(), next(iter(sharding.device_set))
     with eagerly():
         array = jax.device_put(host, sharding)
         if device.platform == "cpu" and array.unsafe_buffer_pointer() == host.ctypes.data:
@@ -239,6 +265,7 @@ def copy_in(host: Any, sharding: jax.sharding.Sharding) -> Any:
         return array
 
 
+@functools.lru_cache(maxsize=1024)
 def assembler(
     sharding: jax.sharding.Sharding, shape: tuple[int, ...]
 ) -> Callable[[list[Any]], Any]:
@@ -255,6 +282,9 @@ def assembler(
         return array
 
     return assemble
+
+
+device_caches.append(assembler.cache_clear)
 
 
 def restore(array: Any, replacement: Any) -> bool:

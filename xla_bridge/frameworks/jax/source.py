@@ -3,17 +3,22 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import jax
+import numpy as np
 
-from xla_bridge import _core, _streams
-from xla_bridge._adapter import CPU, HOST, SUB_BYTE_DTYPES, Adapter, Part, Source, relabel
-from xla_bridge._boxes import box_of, index_of
+from xla_bridge import _core
 from xla_bridge._errors import InvalidTensorError, ShardingError
-from xla_bridge._streams import Stream
+from xla_bridge.frameworks import _streams
 from xla_bridge.frameworks import numpy as numpy_framework
-from xla_bridge.frameworks.jax import devices, imported, moves, private, repair, shardings
+from xla_bridge.frameworks._adapter import Adapter
+from xla_bridge.frameworks._blocks import block_of, index_of
+from xla_bridge.frameworks._dlpack import CPU, HOST, SUB_BYTE_DTYPES, relabel
+from xla_bridge.frameworks._source import Source, SourceShard, buffers_of, ledger_entries
+from xla_bridge.frameworks._streams import Stream
+from xla_bridge.frameworks.jax import devices, imported, moves, private, shardings
 
 _DELETED = "it has been deleted or donated"
 
@@ -43,11 +48,18 @@ def _describe_buffer(array: Any) -> tuple[_core.TensorInfo, int]:
 
 
 class JaxSource(Source):
-    """What arrays on one device and on several have in common."""
+    """What arrays on one device and on several have in common.
+
+    Attributes:
+        shares_a_buffer: Another leaf of its tree has some of its memory, and is not tied to it.
+    """
+
+    shares_a_buffer = False
 
     def __init__(self, adapter: Adapter, array: Any) -> None:
-        self._array = array  # Once claimed, the array that took over its buffers.
-        self.adapter = adapter
+        # Where a claim puts the arrays that take over the buffers, and which of them is ours.
+        self._taken: tuple[list[Any], int] = [], 0
+        self.adapter, self.value = adapter, array
         super().__init__(adapter, array, self._describe())
 
     def _describe(self) -> _core.TensorInfo:
@@ -55,7 +67,13 @@ class JaxSource(Source):
 
     @property
     def is_claimed(self) -> bool:
-        return self._array is not self.value
+        return bool(self._taken[0])
+
+    @property
+    def _array(self) -> Any:
+        """The array that has its buffers now."""
+        results, position = self._taken
+        return results[0][position] if results else self.value
 
     def handle(self) -> Any:
         """Returns an alias of the array that no other thread can delete."""
@@ -67,12 +85,12 @@ class JaxSource(Source):
         """Returns what to take ownership of, in order to own this."""
         return [self]
 
-    def become(self, owned: Any) -> None:
-        """Goes on with the result of `moves.take_ownership`."""
-        self._array = owned
+    def await_successor(self, results: list[Any], position: int) -> None:
+        """Goes on with `results[0][position]`, from the moment when that exists."""
+        self._taken = results, position
 
-    def rejoin(self) -> None:
-        """Follows what its `units` have become."""
+    def follow_claim(self) -> None:
+        """Brings its description up to date after a claim of its `units`."""
 
     def sharding(self) -> Any:
         return self._array.sharding
@@ -80,16 +98,18 @@ class JaxSource(Source):
     def alias(self) -> Any:
         return self._array
 
-    def is_aliased(self, ledger: _core.LedgerSnapshot) -> bool:
-        return any(part.source.is_aliased(ledger) for part in self.parts())
+    def is_aliased(self) -> bool:
+        return self.shares_a_buffer or any(part.source.is_aliased() for part in self.parts())
 
-    def unclaim(self) -> bool:
-        sources = self, *(part.source for part in self.parts())
-        if not self.is_claimed or not any(source.value.is_deleted() for source in sources):
+    def unclaim(self, holder: Source) -> bool:
+        assert isinstance(holder, JaxSource)
+        if not any(unit.is_claimed for unit in holder.units()):
             return True
-        for source in sources:
-            moves.forget(source.info)
-        return private.restore(self.value, self._array)
+        holder.follow_claim()
+        for buffer in buffers_of(holder):
+            moves.forget(buffer.info)
+        is_lost = any(each.value.is_deleted() for each in (self, *buffers_of(self)))
+        return not is_lost or private.restore(self.value, holder.alias())
 
     def retire(self) -> None:
         self.value.delete()
@@ -109,10 +129,10 @@ class _BufferSource(JaxSource):
             raise
         return info
 
-    def become(self, owned: Any) -> None:
-        super().become(owned)
-        before, self.info = self.info, self._describe()
-        self.was_copied = before.address != self.info.address
+    def follow_claim(self) -> None:
+        if self.is_claimed:
+            before, self.info = self.info, self._describe()
+            self.was_copied |= before.address != self.info.address
 
     def _export(self, stream: int | None) -> _core.Tensor:
         if stream == _streams.UNORDERED:
@@ -138,13 +158,15 @@ class _BufferSource(JaxSource):
         compute = devices.compute_stream(self.info.device)
         return super().reclaim(exported) if compute is None else (compute, None)
 
-    def is_aliased(self, ledger: _core.LedgerSnapshot) -> bool:
-        entries = self.ledger_entries(ledger)
+    def is_aliased(self) -> bool:
+        if self.shares_a_buffer:
+            return True
+        entries = ledger_entries(self)
         if self.info.device[0] == CPU:
             # Memory that was moved or copied in is no more JAX's to give away than a loan is.
             return bool(entries)
         if entries:
-            return any(entry.tenure == "loan" or entry.borrower != "jax" for entry in entries)
+            return any(entry.ownership == "loan" or entry.borrower != "jax" for entry in entries)
         return imported.is_foreign(self._array, self.info)
 
     def _is_staged(self) -> bool:
@@ -160,9 +182,6 @@ class _BufferSource(JaxSource):
             return numpy_framework.as_tensor(jax.device_get(self._handle))
         return self.export(None)
 
-    def compact(self, dtype: str) -> Source:
-        return repair.compact(self, dtype)
-
 
 class _ShardedSource(JaxSource):
     def _describe(self) -> _core.TensorInfo:
@@ -170,7 +189,7 @@ class _ShardedSource(JaxSource):
         if array.is_deleted():
             raise InvalidTensorError(_DELETED)
         self._shards = [
-            (box_of(shard.index, array.shape), _BufferSource(self.adapter, shard.data))
+            (block_of(shard.index, array.shape), _BufferSource(self.adapter, shard.data))
             for shard in array.addressable_shards
         ]
         self.facts = _core.PARTITIONED
@@ -178,13 +197,8 @@ class _ShardedSource(JaxSource):
         dtype = numpy_framework.dtype_name(array.dtype)
         return _core.TensorInfo(0, device, dtype, array.shape, (), "immutable")
 
-    def parts(self) -> list[Part]:
-        return [Part(*shard) for shard in self._shards]
-
-    def become(self, owned: Any) -> None:
-        super().become(owned)
-        for (_, source), shard in zip(self._shards, owned.addressable_shards, strict=True):
-            source.become(shard.data)
+    def parts(self) -> list[SourceShard]:
+        return [SourceShard(*shard) for shard in self._shards]
 
     def units(self) -> list[JaxSource]:
         # A call on the whole array would be one that every process has to make. And if one GPU
@@ -192,10 +206,18 @@ class _ShardedSource(JaxSource):
         is_whole = self.value.is_fully_addressable and self.info.device[0] == CPU
         return [self] if is_whole else [source for _, source in self._shards]
 
-    def rejoin(self) -> None:
-        if not self.is_claimed and any(source.is_claimed for _, source in self._shards):
-            arrays = [source.alias() for _, source in self._shards]
-            self._array = shardings.assemble(self.value.sharding, self.info.shape, arrays)
+    def follow_claim(self) -> None:
+        sources = [source for _, source in self._shards]
+        if self.is_claimed and not any(source.is_claimed for source in sources):
+            shards = [shard.data for shard in self._array.addressable_shards]
+            for position, source in enumerate(sources):
+                source.await_successor([shards], position)
+        elif not self.is_claimed and any(source.is_claimed for source in sources):
+            arrays = [source.alias() for source in sources]
+            whole = shardings.assemble(self.value.sharding, self.info.shape, arrays)
+            self.await_successor([[whole]], 0)
+        for source in sources:
+            source.follow_claim()
 
     def check_gatherable(self) -> None:
         if sum(math.prod(extents) for _, extents in dict(self._shards)) < self._array.size:
@@ -211,14 +233,51 @@ class _ShardedSource(JaxSource):
     def read(self) -> _core.Tensor:
         whole = _core.allocate(self.info.dtype, self.info.shape)
         target = numpy_framework.as_array(whole)
-        for box, source in dict(self._shards).items():
-            target[index_of(box)] = numpy_framework.as_array(source.read())
+        for block, source in dict(self._shards).items():
+            target[index_of(block)] = numpy_framework.as_array(source.read())
         return whole
-
-    def ledger_entries(self, ledger: _core.LedgerSnapshot) -> list[_core.LedgerEntry]:
-        return [entry for _, source in self._shards for entry in source.ledger_entries(ledger)]
 
 
 def describe(adapter: Adapter, array: Any) -> JaxSource:
     cls = _BufferSource if len(array.sharding.device_set) == 1 else _ShardedSource
     return cls(adapter, array)
+
+
+def claim(sources: Sequence[JaxSource]) -> None:
+    groups: dict[Hashable, list[JaxSource]] = {}
+    for unit in (unit for source in sources for unit in source.units()):
+        if unit.info.nbytes:
+            groups.setdefault(moves.device_group(unit.value), []).append(unit)
+        else:
+            # It has no memory to own, and jax 0.10 corrupts an empty sharded array that it donates.
+            empty = np.empty(unit.info.shape, unit.value.dtype)
+            with private.eagerly():
+                unit.await_successor([[jax.device_put(empty, unit.value.sharding)]], 0)
+    for group in groups.values():
+        with moves.exclusively(each.info.address for unit in group for each in buffers_of(unit)):
+            _claim_together(group)
+    for source in sources:
+        source.follow_claim()
+
+
+def _claim_together(units: list[JaxSource]) -> None:
+    results: list[Any] = []
+    for position, unit in enumerate(units):
+        unit.await_successor(results, position)
+    # XLA's CPU client may have to copy any of them. If it then lacks the memory, it loses them all.
+    nbytes = sum(each.info.nbytes for unit in units for each in buffers_of(unit))
+    is_on_cpu = units[0].info.device[0] == CPU
+    handles = [unit.handle() for unit in units]
+    if (not is_on_cpu or moves.can_reserve(nbytes)) and moves.donate(handles, results):
+        if is_on_cpu:
+            jax.block_until_ready(results)  # So its copies count against the next reservation.
+    elif len(units) > 1:
+        _claim_together(units[: len(units) // 2])
+        _claim_together(units[len(units) // 2 :])
+    elif is_on_cpu:
+        raise MemoryError(
+            f"Cannot move an array of {nbytes} bytes: there is no room for the copy that JAX makes "
+            "if anything else views it."
+        )
+    else:
+        results.append((moves.copy_of(handles[0]),))

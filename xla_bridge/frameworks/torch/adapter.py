@@ -2,28 +2,33 @@
 
 from __future__ import annotations
 
+import functools
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 
 from xla_bridge import _core, frameworks
-from xla_bridge._adapter import (
-    CPU,
-    HOST,
-    Adapter,
-    Device,
-    Source,
-    StreamFor,
-    Tenure,
-    relabel,
-)
-from xla_bridge._streams import Stream
-from xla_bridge.frameworks.torch import devices, private, source, storage
+from xla_bridge.frameworks._adapter import Adapter, StreamFor
+from xla_bridge.frameworks._dlpack import CPU, HOST, Device, Ownership, relabel
+from xla_bridge.frameworks._source import Source, buffers_of
+from xla_bridge.frameworks._streams import Stream
+from xla_bridge.frameworks.torch import devices, private, source
 from xla_bridge.frameworks.torch.source import DTYPES
 
-_INTAKE = _core.Intake.by_exchange(torch.Tensor) or _core.Intake.of_capsules(private.from_capsule)
+
+def _adopt_float8(tensor: _core.Tensor, *_: Any) -> torch.Tensor:
+    """Torch 2.9 has the float8 dtypes, but not in its DLPack."""
+    capsule = relabel(tensor, dtype="uint8").capsule(versioned=False)
+    return private.from_capsule(capsule).view(DTYPES[tensor.info.dtype])
+
+
+_IMPORTER = _core.Importer.for_torch(
+    torch.Tensor,
+    _core.Importer.of_capsules(private.from_capsule),
+    _core.Importer.of_hook(_adopt_float8),
+)
 
 
 def _is_instance(value: Any, module: str, name: str) -> bool:
@@ -35,17 +40,23 @@ class Torch(Adapter):
     name = "torch"
     capabilities = _core.Capabilities(name, layouts="non-negative", dtypes=DTYPES)
 
+    @functools.cached_property
+    def allocator(self) -> _core.Allocator:  # type: ignore[override]
+        empty = functools.partial(torch.empty, device=torch.device("cpu"))
+        makers = {name: functools.partial(empty, dtype=dtype) for name, dtype in DTYPES.items()}
+        return _core.Allocator(makers, source.describer())
+
     def fast_paths(self) -> dict[str, bool]:
         return {
             "DLPack's C exchange API": _core.has_exchange_api(torch.Tensor),
-            "moves without a copy": storage.Hold(torch.empty(1, device="cpu")).is_sole_owner(),
+            "moves without a copy": private.storage_use_count is not None,
         }
 
     def owns(self, cls: type) -> bool:
         return issubclass(cls, torch.Tensor)
 
-    def peeker(self, cls: type) -> Callable[[Any], Any] | None:
-        return None if source.is_wrapper(cls) else source.peek
+    def describer(self, cls: type) -> _core.Describer | None:
+        return None if source.is_wrapper(cls) else source.describer()
 
     def describe(self, value: Any, stream_for: StreamFor) -> Source:
         if value.is_xla:
@@ -58,9 +69,9 @@ class Torch(Adapter):
 
     def claim(self, sources: Sequence[Source]) -> None:
         for whole in sources:
-            for each in [part.source for part in whole.parts()] or [whole]:
+            for each in buffers_of(whole):
                 if isinstance(each, source.TorchSource):
-                    each.wait_for_dropped_loans()
+                    each.native.claim()
 
     def has_allocated(self, info: _core.TensorInfo) -> bool:
         if not torch.cuda.is_initialized() or torch.cuda.get_allocator_backend() != "native":
@@ -83,6 +94,11 @@ class Torch(Adapter):
     def work_stream(self, device: Device) -> Stream | None:
         return devices.work_stream(device)
 
+    def streams(self, device: Device) -> tuple[Any, Any]:
+        if device[0] != devices.GPU or device not in self.devices():
+            return super().streams(device)
+        return (devices.stream_getter(device[1]),) * 2
+
     def readers(self, memory: Device, device: Device) -> list[Device]:
         # torch holds the source of a non-blocking upload only if it pinned that memory itself.
         return devices.uploaders() if devices.is_pinned(memory) else super().readers(memory, device)
@@ -93,35 +109,22 @@ class Torch(Adapter):
     def identify(self, device: Any) -> Device | str | None:
         return str(device) if isinstance(device, torch.device) else None
 
-    def intakes(self) -> list[_core.Intake]:
-        return [_INTAKE]
+    def importer(self, device: Device) -> _core.Importer:
+        return _IMPORTER
 
     def adopt(
-        self, tensor: _core.Tensor, tenure: Tenure, source: Source | None = None
-    ) -> torch.Tensor:
-        dtype = tensor.info.dtype
-        # Some releases have the float8 dtypes, but not in their DLPack.
-        as_bytes = dtype.startswith("float8")
-        result: torch.Tensor = _INTAKE.adopt(relabel(tensor, dtype="uint8") if as_bytes else tensor)
-        if as_bytes:
-            result = result.view(DTYPES[dtype])
-        if tenure != "loan":
-            storage.mark_exclusive(result.untyped_storage())
-        return result
+        self, tensor: _core.Tensor, ownership: Ownership, source: Source | None = None
+    ) -> Any:
+        return _IMPORTER.adopt(tensor, ownership)
 
-    def snapshot(self, host: _core.Tensor, dtype: str, device: Device) -> torch.Tensor:
+    def snapshot(self, host: _core.Tensor, dtype: str, device: Device) -> Any:
         info = host.info
-        # A bool may need its bytes brought to 0 and 1, which the copy below does.
+        # A bool may need its bytes brought to 0 and 1, which only the copy engine does.
         if device[0] != CPU and info.is_row_major and dtype == info.dtype != "bool" and info.nbytes:
-            view = self.adopt(relabel(host, device=HOST, access="writable"), "loan")
-            return view.to(self.devices()[device])
-        _core.check_allocatable(info.nbytes)
-        try:
-            result = torch.empty(host.info.shape, dtype=DTYPES[dtype], device="cpu")
-        except RuntimeError as error:
-            raise MemoryError(str(error)) from error
-        _core.copy_into(host, source.as_tensor(result))
-        return result.to(self.devices()[device])
+            staged = self.adopt(relabel(host, device=HOST, access="writable"), "loan")
+        else:
+            staged = self.allocator.snapshot(host, dtype)
+        return staged.to(self.devices()[device])
 
     def duplicate(self, value: Any, device: Device) -> torch.Tensor:
         copy = torch.empty(value.shape, dtype=value.dtype, device=self.devices()[device])

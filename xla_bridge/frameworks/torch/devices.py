@@ -3,19 +3,22 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
 
 import torch
 
-from xla_bridge import _core, _streams
-from xla_bridge._adapter import HOST, Device
-from xla_bridge._streams import Stream
+from xla_bridge import _core
+from xla_bridge.frameworks import _streams
+from xla_bridge.frameworks._dlpack import HOST, Device
+from xla_bridge.frameworks._streams import Stream
+from xla_bridge.frameworks.torch import private
 
 _CUDA, _CUDA_HOST, _ROCM, _ROCM_HOST, _ONEAPI, _OTHER = 2, 3, 10, 11, 14, 12
 
 # torch calls ROCm devices "cuda" too.
-_GPU, _PINNED = (_ROCM, _ROCM_HOST) if torch.version.hip else (_CUDA, _CUDA_HOST)
-_TYPES = {"cuda": _GPU, "xpu": _ONEAPI}
-_MODULES = {_GPU: torch.cuda, _ONEAPI: torch.xpu}
+GPU, _PINNED = (_ROCM, _ROCM_HOST) if torch.version.hip else (_CUDA, _CUDA_HOST)
+_TYPES = {"cuda": GPU, "xpu": _ONEAPI}
+_MODULES = {GPU: torch.cuda, _ONEAPI: torch.xpu}
 
 # Stream numbers up to this one are the array API's names for default streams, and no handles.
 _LAST_SPECIAL_STREAM = 2
@@ -52,23 +55,28 @@ def is_pinned(memory: Device) -> bool:
 
 def uploaders() -> list[Device]:
     """Returns the GPUs to which an upload from pinned memory may be queued."""
-    gpus = [device for device in by_hardware() if device[0] == _GPU]
+    gpus = [device for device in by_hardware() if device[0] == GPU]
     if not gpus or _core.can_order(gpus[0]):
         return gpus
     # Only the driver knows which GPUs are in use, and a fence on any other would start it up.
-    return [(_GPU, torch.cuda.current_device())]
+    return [(GPU, torch.cuda.current_device())]
 
 
-def can_lend(memory: Device) -> bool:
-    return memory[0] != _OTHER
+@functools.cache
+def stream_getter(index: int) -> Callable[[], int]:
+    """Returns a function that gives the handle of a GPU's current stream, or 0 for its default."""
+    if private.current_raw_stream is None:
+        return lambda: torch.cuda.current_stream(index).cuda_stream
+    torch.cuda.init()
+    return functools.partial(private.current_raw_stream, index)
 
 
 def stream(device: Device) -> int | None:
     """Returns the current stream of `device`, as the array API numbers it."""
-    if device[0] != _GPU:
+    if device[0] != GPU:
         return None
-    handle: int = torch.cuda.current_stream(device[1]).cuda_stream
-    return _streams.LEGACY if handle == 0 and _GPU == _CUDA else handle
+    handle = stream_getter(device[1])()
+    return _streams.LEGACY if handle == 0 and GPU == _CUDA else handle
 
 
 def work_stream(device: Device) -> Stream | None:
@@ -83,20 +91,15 @@ def as_torch_stream(own: Stream) -> torch.cuda.Stream:
 def make_ready(device: Device, consumer: int | None) -> None:
     """Orders `consumer` after the current stream of `device`, or waits on the host.
 
-    `Tensor.__dlpack__` would do this, but it refuses a device that is not the current one.
+    This serves a device whose driver the extension does not know. `Tensor.__dlpack__` would do
+    the same, but it refuses a device that is not the current one.
     """
     if device[0] not in _MODULES or consumer == _streams.UNORDERED:
-        return
-    if (current := work_stream(device)) is not None:
-        if consumer is None:
-            _core.synchronize(current)
-        else:
-            _core.order(Stream(device, consumer), current)
         return
     if consumer is not None and consumer == stream(device):
         return
     producer = _MODULES[device[0]].current_stream(device[1])
-    if device[0] == _GPU and consumer is not None and consumer > _LAST_SPECIAL_STREAM:
+    if device[0] == GPU and consumer is not None and consumer > _LAST_SPECIAL_STREAM:
         torch.cuda.ExternalStream(consumer, device[1]).wait_stream(producer)
     else:
         producer.synchronize()

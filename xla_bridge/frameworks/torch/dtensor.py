@@ -14,9 +14,11 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 
 from xla_bridge import _core
-from xla_bridge._adapter import CPU, Adapter, Box, Part, Source, device_caches
-from xla_bridge._boxes import box_of
 from xla_bridge._errors import ShardingError
+from xla_bridge.frameworks._adapter import Adapter
+from xla_bridge.frameworks._blocks import block_of
+from xla_bridge.frameworks._dlpack import CPU, Block, device_caches
+from xla_bridge.frameworks._source import Source, SourceShard
 from xla_bridge.frameworks.jax import devices as jax_devices
 from xla_bridge.frameworks.torch import devices
 from xla_bridge.frameworks.torch.source import TorchSource
@@ -49,9 +51,9 @@ def _peers(mesh: DeviceMesh | None) -> dict[int, _Peer]:
     return known
 
 
-def _box(
+def _block(
     shape: Sequence[int], grid: Sequence[int], placements: Sequence[Placement], at: Sequence[int]
-) -> Box:
+) -> Block:
     """Returns the block that the rank at one coordinate of a mesh holds."""
     starts, extents = [0] * len(shape), list(shape)
     for count, placement, position in zip(grid, placements, at, strict=True):
@@ -97,23 +99,23 @@ class DTensorSource(Source):
 
     def __init__(self, adapter: Adapter, tensor: DTensor) -> None:
         mesh = tensor.device_mesh
-        self._box = _box(tensor.shape, mesh.shape, tensor.placements, _coordinate(mesh))
+        self._block = _block(tensor.shape, mesh.shape, tensor.placements, _coordinate(mesh))
         _check_ascending(_ranks(mesh), tensor.placements)
         with torch.no_grad():
             local = tensor.to_local()
         # The result of a collective may still be on its way.
         self._local = TorchSource(adapter, local.wait() if hasattr(local, "wait") else local)
         info = self._local.info
-        if info.shape != self._box[1]:
+        if info.shape != self._block[1]:
             raise ShardingError(
-                f"its local shape is {info.shape}, and its placements need {self._box[1]}"
+                f"its local shape is {info.shape}, and its placements need {self._block[1]}"
             )
         super().__init__(
             adapter, tensor, _core.TensorInfo(0, info.device, info.dtype, tensor.shape)
         )
 
-    def parts(self) -> list[Part]:
-        return [Part(self._box, self._local)]
+    def parts(self) -> list[SourceShard]:
+        return [SourceShard(self._block, self._local)]
 
     def sharding(self) -> jax.sharding.Sharding:
         mesh = self.value.device_mesh
@@ -126,7 +128,7 @@ class DTensorSource(Source):
         return jax.sharding.NamedSharding(_jax_mesh(mesh, names), spec)
 
     def check_gatherable(self) -> None:
-        if self._box[1] != self.info.shape:
+        if self._block[1] != self.info.shape:
             raise ShardingError(
                 "other ranks hold some of what this one needs. Redistribute it, or call "
                 "full_tensor(), first"
@@ -148,11 +150,8 @@ class DTensorSource(Source):
     def version(self) -> int | None:
         return self._local.version()
 
-    def ledger_entries(self, ledger: _core.LedgerSnapshot) -> list[_core.LedgerEntry]:
-        return self._local.ledger_entries(ledger)
-
-    def is_aliased(self, ledger: _core.LedgerSnapshot) -> bool:
-        return self._local.is_aliased(ledger)
+    def is_aliased(self) -> bool:
+        return self._local.is_aliased()
 
     def retire(self) -> None:
         self._local.retire()
@@ -168,16 +167,16 @@ def _jax_mesh(mesh: DeviceMesh, names: tuple[str, ...]) -> jax.sharding.Mesh:
     return jax.sharding.Mesh(grid.reshape(mesh.shape), names)
 
 
-def _placements(boxes: dict[int, Box], ranks: Any, shape: tuple[int, ...]) -> list[Placement]:
-    """Returns the placements that give each rank its box."""
-    origin = boxes[ranks.flat[0]][0]
+def _placements(blocks: dict[int, Block], ranks: Any, shape: tuple[int, ...]) -> list[Placement]:
+    """Returns the placements that give each rank its block."""
+    origin = blocks[ranks.flat[0]][0]
     placements: list[Placement] = []
     for axis in range(ranks.ndim):
-        neighbor = boxes[np.roll(ranks, -1, axis).flat[0]][0]
+        neighbor = blocks[np.roll(ranks, -1, axis).flat[0]][0]
         moved = [dim for dim in range(len(shape)) if neighbor[dim] != origin[dim]]
         placements.append(Shard(moved[0]) if moved else Replicate())
     for at, rank in np.ndenumerate(ranks):
-        if _box(shape, ranks.shape, placements, at) != boxes[rank]:
+        if _block(shape, ranks.shape, placements, at) != blocks[rank]:
             raise ShardingError(
                 f"no placements on the ranks {ranks.tolist()} put its shards where they are. "
                 "Order the JAX mesh's devices and axes as torch's, and reshard it first"
@@ -200,7 +199,7 @@ def wrapper_for(array: Any, mesh: DeviceMesh | None) -> Callable[[torch.Tensor],
     if not dist.is_initialized():
         raise ShardingError("torch.distributed has no process group. Initialize one first")
     indexes = array.sharding.devices_indices_map(array.shape)
-    by_process = {d.process_index: box_of(index, array.shape) for d, index in indexes.items()}
+    by_process = {d.process_index: block_of(index, array.shape) for d, index in indexes.items()}
     if len(by_process) < len(indexes):
         raise ShardingError(
             "a process has several of its devices, and a rank has one. Use xla_bridge.shards"
@@ -219,8 +218,8 @@ def wrapper_for(array: Any, mesh: DeviceMesh | None) -> Callable[[torch.Tensor],
     peers = _peers(mesh)
     if {peer.process for peer in peers.values()} != by_process.keys():
         raise ShardingError("the ranks of device_mesh are not the processes that hold it")
-    boxes = {rank: by_process[peer.process] for rank, peer in peers.items()}
-    placements = _placements(boxes, _ranks(mesh), array.shape)
+    blocks = {rank: by_process[peer.process] for rank, peer in peers.items()}
+    placements = _placements(blocks, _ranks(mesh), array.shape)
     return lambda local: DTensor.from_local(local, mesh, placements)
 
 

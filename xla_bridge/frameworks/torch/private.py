@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -10,21 +9,31 @@ import torch
 from torch.autograd import forward_ad
 from torch.utils.dlpack import from_dlpack
 
-from xla_bridge._adapter import PRIVATE_APIS
+from xla_bridge.frameworks._dlpack import PRIVATE_APIS
 
 
 def _find(owner: Any, name: str) -> Any:
     return getattr(owner, name, None) if PRIVATE_APIS else None
 
 
-_storage_use_count = _find(torch._C, "_storage_Use_Count")
 _use_count = _find(torch.Tensor, "_use_count")
 _swap_data_ptr = _find(torch.UntypedStorage, "_swap_data_ptr_")  # From torch 2.13 on.
 _graph_task_id = _find(torch._C, "_current_graph_task_id")
-_has_base = _find(torch.Tensor, "_base") is not None
 _has_version = _find(torch.Tensor, "_version") is not None
 _has_dual_level = _find(forward_ad, "_current_level") is not None
 _pytree_nodes = _find(_find(torch.utils, "_pytree"), "SUPPORTED_NODES") or {}
+
+# With these three, plugin/python/hand_off/torch_storage.cc can tell who reaches a storage.
+_can_count = _use_count and _find(torch.Tensor, "_base") and _find(torch.UntypedStorage, "_cdata")
+storage_use_count = _find(torch._C, "_storage_Use_Count") if _can_count else None
+# And with these it can give a storage's allocation to a loan.
+storage_over_address = (
+    _find(torch._C, "_construct_storage_from_data_pointer")
+    if storage_use_count and _swap_data_ptr
+    else None
+)
+# A tenth of the cost of `torch.cuda.current_stream`. Only builds for a GPU have it.
+current_raw_stream = _find(torch._C, "_cuda_getCurrentRawStream")
 
 # Skips the Python wrapper's checks of a capsule.
 from_capsule: Callable[[Any], torch.Tensor] = _find(torch._C, "_from_dlpack") or from_dlpack
@@ -35,23 +44,9 @@ may_be_transforming: Callable[[], bool] = _find(torch._C, "_are_functorch_transf
 )
 
 
-# These two count references in C++, and return None if torch will not say.
-
-
-def storage_references(storage: torch.UntypedStorage) -> int | None:
-    return None if _storage_use_count is None else int(_storage_use_count(storage._cdata))
-
-
-def tensor_references(tensor: torch.Tensor) -> int | None:
-    return None if _use_count is None else int(_use_count(tensor))
-
-
-def references(tensor: torch.Tensor, storage: torch.UntypedStorage) -> tuple[int, ...] | None:
-    """Counts what refers to a tensor and to its storage, or returns None if torch will not say."""
-    of_tensor, of_storage = tensor_references(tensor), storage_references(storage)
-    if of_tensor is None or of_storage is None:
-        return None
-    return of_tensor, of_storage, sys.getrefcount(storage)
+def may_be_held_natively(tensor: torch.Tensor) -> bool:
+    """Whether C++ code, such as a DLPack capsule, may refer to `tensor`."""
+    return _use_count is None or bool(_use_count(tensor) > 1)
 
 
 def move_to_own_memory(storage: torch.UntypedStorage) -> None:
@@ -60,11 +55,6 @@ def move_to_own_memory(storage: torch.UntypedStorage) -> None:
         storage.share_memory_()  # It costs a file descriptor.
     else:
         _swap_data_ptr(storage, storage.clone())  # type: ignore[no-untyped-call]
-
-
-def base(tensor: torch.Tensor) -> torch.Tensor | None:
-    """Returns the tensor of which `tensor` is a view, if torch says."""
-    return tensor._base if _has_base else None
 
 
 def version(tensor: torch.Tensor) -> int | None:

@@ -11,19 +11,22 @@ import torch_xla.runtime as xr
 from torch_xla.utils import dlpack
 
 from xla_bridge import _core, frameworks
-from xla_bridge._adapter import CPU, HOST, Adapter, Arrangement, Device, Source, StreamFor, Tenure
 from xla_bridge._errors import DeviceError
+from xla_bridge.frameworks._adapter import Adapter, Placement, StreamFor
+from xla_bridge.frameworks._dlpack import CPU, HOST, Device
+from xla_bridge.frameworks._source import Source
 from xla_bridge.frameworks.torch.source import DTYPES
 from xla_bridge.frameworks.torch_xla import devices, private
 from xla_bridge.frameworks.torch_xla.source import COPIED_DTYPES, XlaSource, compute
 
-_INTAKE = _core.Intake.of_capsules(dlpack.from_dlpack)
+_IMPORTER = _core.Importer.of_capsules(dlpack.from_dlpack)
 
 
 class TorchXla(Adapter):
     name = "torch_xla"
     keeps_cpu_ids = True
-    # Its import takes a transposed tensor, and reads it as row-major.
+    places_alike = False
+    # torch_xla 2.9 imports a transposed tensor, and reads it as row-major.
     capabilities = _core.Capabilities(
         name,
         alignment=64,
@@ -69,20 +72,20 @@ class TorchXla(Adapter):
             return current
         return super().place(source, wanted)
 
-    def arrange(self, source: Source, device: Any, request: _core.Request) -> Arrangement | None:
+    def arrange(self, source: Source, device: Any, request: _core.Request) -> Placement | None:
         if not xr.is_spmd() or "jax" not in sys.modules:
             return None
         if device is None and self.is_home_of(source) and not (request.copy or request.donate):
             return None
         from xla_bridge.frameworks.torch_xla import spmd
 
-        return spmd.arrange(source, device, _Staging())
+        return spmd.arrange(source, device, _STAGING)
 
     def imports(self, device: Device) -> bool:
         return device[0] == CPU and not xr.is_spmd()
 
-    def adopt(self, tensor: _core.Tensor, tenure: Tenure, source: Source | None = None) -> Any:
-        return _INTAKE.adopt(tensor)
+    def importer(self, device: Device) -> _core.Importer:
+        return _IMPORTER
 
     def snapshot(self, host: _core.Tensor, dtype: str, device: Device) -> Any:
         return _stage(host, dtype).to(self.devices()[device])
@@ -100,3 +103,6 @@ class _Staging(TorchXla):
 
     def snapshot(self, host: _core.Tensor, dtype: str, device: Device) -> Any:
         return _stage(host, dtype)
+
+
+_STAGING = _Staging()

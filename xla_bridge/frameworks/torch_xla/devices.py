@@ -10,8 +10,8 @@ import torch_xla
 import torch_xla.runtime as xr
 
 from xla_bridge import _core
-from xla_bridge._adapter import CPU, Device, device_caches
 from xla_bridge._errors import DeviceError
+from xla_bridge.frameworks._dlpack import CPU, Device, device_caches
 from xla_bridge.frameworks.torch_xla import private
 
 

@@ -10,8 +10,8 @@ import torch_xla
 import torch_xla.distributed.spmd as xs
 import torch_xla.runtime as xr
 
-from xla_bridge._adapter import PRIVATE_APIS, Box
-from xla_bridge._boxes import index_of
+from xla_bridge.frameworks._blocks import index_of
+from xla_bridge.frameworks._dlpack import PRIVATE_APIS, Block
 
 
 def _find(name: str) -> Any:
@@ -50,14 +50,14 @@ def local_devices() -> list[str]:
 
 
 def from_shards(
-    shards: Sequence[tuple[Box, torch.Tensor]], shape: tuple[int, ...], mesh: Any, spec: Any
+    shards: Sequence[tuple[Block, torch.Tensor]], shape: tuple[int, ...], mesh: Any, spec: Any
 ) -> Any:
     """Returns an SPMD tensor of a CPU tensor for each of `local_devices`."""
     if _from_cpu_shards is not None:
         return _from_cpu_shards([t for _, t in shards], mesh.get_op_sharding(spec), list(shape))
     whole = torch.zeros(shape, dtype=shards[0][1].dtype, device="cpu")
-    for box, tensor in shards:
-        whole[index_of(box)] = tensor
+    for block, tensor in shards:
+        whole[index_of(block)] = tensor
     result = whole.to(torch_xla.device())
     xs.mark_sharding(result, mesh, spec)
     return result

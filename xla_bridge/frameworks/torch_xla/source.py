@@ -13,15 +13,17 @@ import torch_xla.runtime as xr
 from torch_xla.utils import dlpack
 
 from xla_bridge import _core
-from xla_bridge._adapter import CPU, Access, Adapter, Part, Source, relabel
-from xla_bridge._boxes import box_of
+from xla_bridge.frameworks._adapter import Adapter
+from xla_bridge.frameworks._blocks import block_of
+from xla_bridge.frameworks._dlpack import CPU, Access, relabel
+from xla_bridge.frameworks._source import Source, SourceShard
 from xla_bridge.frameworks.torch import private as torch_private
 from xla_bridge.frameworks.torch import source as torch_source
+from xla_bridge.frameworks.torch.support import empty_out
 from xla_bridge.frameworks.torch_xla import devices, private
 
 # torch_xla holds these, but its DLPack does not know them.
 COPIED_DTYPES = ("float8_e4m3fn", "float8_e5m2")
-_COPIED = frozenset(torch_source.DTYPES[name] for name in COPIED_DTYPES)
 _RECASTING_FLAGS = ("XLA_USE_BF16", "XLA_DOWNCAST_BF16", "XLA_USE_32BIT_LONG")
 
 
@@ -43,12 +45,11 @@ def compute(tensors: Iterable[torch.Tensor]) -> None:
         private.materialize(group)
 
 
-def capsules_of(tensors: list[torch.Tensor]) -> list[Any]:
-    """Computes `tensors`, and returns a capsule for each that can be shared."""
-    if not _can_export():
-        return [None] * len(tensors)
-    compute(tensors)
-    return [None if t.dtype in _COPIED or t.ndim == 0 else dlpack.to_dlpack(t) for t in tensors]
+def _download(tensor: torch.Tensor) -> torch.Tensor:
+    # torch_xla 2.9 drops the imaginary part of a complex128 tensor that it downloads.
+    if tensor.dtype == torch.complex128:
+        return torch.view_as_complex(torch.view_as_real(tensor).cpu())
+    return tensor.cpu()
 
 
 class _DownloadedShard(Source):
@@ -87,21 +88,21 @@ class XlaSource(Source):
             self.info = self._buffer.info
 
     @functools.cached_property
-    def _parts(self) -> list[Part]:
+    def _parts(self) -> list[SourceShard]:
         sharded = xs.wrap_if_sharded(self.tensor)
         if not isinstance(sharded, xs.XLAShardedTensor):
             return []
         shape = self.info.shape
         whole = (slice(None),) * len(shape)
         return [
-            Part(
-                box_of(whole if s.indices is ... else s.indices, shape),
+            SourceShard(
+                block_of(whole if s.indices is ... else s.indices, shape),
                 _DownloadedShard(self.adapter, s),
             )
             for s in sharded.local_shards
         ]
 
-    def parts(self) -> list[Part]:
+    def parts(self) -> list[SourceShard]:
         # A pending tensor has no sharding until its graph has been compiled.
         return self._parts if xr.is_spmd() and not self.is_pending else []
 
@@ -116,7 +117,9 @@ class XlaSource(Source):
         return self._buffer
 
     def read(self) -> _core.Tensor:
-        return torch_source.as_tensor(self.tensor.detach().cpu()) if self.facts else self._buffer
+        return (
+            torch_source.as_tensor(_download(self.tensor.detach())) if self.facts else self._buffer
+        )
 
     def alias(self) -> torch.Tensor:
         # A lazy clone is the same buffer, and outlives `retire`.
@@ -125,9 +128,9 @@ class XlaSource(Source):
     def version(self) -> int | None:
         return torch_private.version(self.tensor)
 
-    def is_aliased(self, ledger: _core.LedgerSnapshot) -> bool:
+    def is_aliased(self) -> bool:
         # Pending graphs, lazy clones and torch_xla's cache of constants share buffers unseen.
         return True
 
     def retire(self) -> None:
-        torch_source.empty_out(self.tensor)
+        empty_out(self.tensor)

@@ -8,9 +8,10 @@ import jax
 import torch_xla.distributed.spmd as xs
 import torch_xla.runtime as xr
 
-from xla_bridge._adapter import Adapter, Arrangement, Source
-from xla_bridge._boxes import piece_for
 from xla_bridge._errors import ShardingError
+from xla_bridge.frameworks._adapter import Adapter, Placement
+from xla_bridge.frameworks._blocks import shard_for
+from xla_bridge.frameworks._source import Source
 from xla_bridge.frameworks.jax import shardings
 from xla_bridge.frameworks.torch_xla import devices, private
 
@@ -32,14 +33,14 @@ def _mesh_and_spec(sharding: Any, rank: int) -> tuple[Any, Any] | None:
     return xs.Mesh(ids, mesh.devices.shape), spec
 
 
-def arrange(source: Source, device: Any, staging: Adapter) -> Arrangement | None:
+def arrange(source: Source, device: Any, staging: Adapter) -> Placement | None:
     """Returns a piece for each local device, or None for a result that is replicated."""
     sharding = source.sharding() if device is None else device
     if not isinstance(sharding, jax.sharding.Sharding):
         return None
     shape, local = source.info.shape, list(devices.by_name().values())
-    boxes = {slot.memory: slot.box for slot in shardings.slots(sharding, shape)}
-    layout = _mesh_and_spec(sharding, len(shape)) if boxes.keys() == set(local) else None
+    blocks = {place.memory: place.block for place in shardings.places_of(sharding, shape)}
+    layout = _mesh_and_spec(sharding, len(shape)) if blocks.keys() == set(local) else None
     if layout is None:
         if device is not None and len(sharding.device_set) > 1:
             raise ShardingError(
@@ -48,7 +49,7 @@ def arrange(source: Source, device: Any, staging: Adapter) -> Arrangement | None
         return None
 
     def join(tensors: list[Any]) -> Any:
-        shards = [(boxes[memory], tensor) for memory, tensor in zip(local, tensors, strict=True)]
+        shards = [(blocks[memory], tensor) for memory, tensor in zip(local, tensors, strict=True)]
         return private.from_shards(shards, shape, *layout)
 
-    return Arrangement([piece_for(source, boxes[m], m, staging) for m in local], join)
+    return Placement([shard_for(source, blocks[m], m, staging) for m in local], join)

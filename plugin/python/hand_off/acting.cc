@@ -1,0 +1,342 @@
+// The second half of a hand-off, which carries the plan out.
+
+#include <algorithm>
+#include <utility>
+
+#include "plugin/copy/allocation.h"
+#include "plugin/copy/copy.h"
+#include "plugin/python/gil.h"
+#include "plugin/python/hand_off/executor.h"
+#include "plugin/python/hand_off/hooks.h"
+
+namespace nb = nanobind;
+
+namespace xla_bridge {
+namespace {
+
+Tensor Cut(Tensor tensor, const std::optional<Block>& block) {
+  if (!block) return tensor;
+  return {tensor.info().Window(block->starts, block->extents), tensor.owner()};
+}
+
+nb::object ToObject(const std::optional<Block>& block) {
+  if (!block) return nb::none();
+  return nb::make_tuple(ToTuple(block->starts), ToTuple(block->extents));
+}
+
+}  // namespace
+
+nb::object HandOff::Run(nb::handle kept) {
+  RaiseFirstRefusal();
+  nb::object result;
+  try {
+    if (request_.donate) Claim();
+    for (Step& step : steps_) {
+      if (step.plan.is_staged) CallHook(step.source->Hooks(), "prefetch");
+      // A capsule cannot be described once it is consumed.
+      if (mode_ == Mode::kBorrow) step.source->Hooks();
+    }
+    if (request_.donate && request_.copy == true) {
+      ActAndRetireEach();
+    } else {
+      Act(0, leaves_.size());
+    }
+    result =
+        tree_ ? tree_->Rebuild({values_.begin(), values_.end()}) : values_[0];
+    for (size_t i = 0; i < leaf_sources_; ++i) {
+      if (sources_[i] != nullptr) sources_[i]->Commit();
+    }
+    if (!kept.is_none()) nb::borrow<nb::list>(kept).append(result);
+  } catch (...) {
+    if (!request_.donate) throw;
+    const nb::object error = ToPython(std::current_exception());
+    Salvage(error);
+    PyErr_SetObject(error.type().ptr(), error.ptr());
+    throw nb::python_error();
+  }
+  for (size_t i = 0; i < tallies_.size(); ++i) {
+    if (tallies_[i].count > 0)
+      CountHandOffs(static_cast<Action>(i), tallies_[i]);
+  }
+  for (size_t i = 0; request_.donate && i < leaf_sources_; ++i) {
+    if (sources_[i] != nullptr) sources_[i]->Retire();
+  }
+  return result;
+}
+
+// Takes the sources that will be shared from their aliases and pending readers.
+void HandOff::Claim() {
+  nb::list claimed;
+  for (const Leaf& leaf : leaves_) {
+    bool is_shared = false;
+    for (size_t i = leaf.first_step; i < leaf.end_step; ++i) {
+      is_shared |= steps_[i].plan.action == Action::kShare;
+    }
+    if (is_shared && !leaf.source->Claim())
+      claimed.append(leaf.source->Hooks());
+  }
+  if (claimed.size() == 0) return;
+  CallHook(target_.hooks, "claim", claimed);
+  for (const auto& source : sources_) source->Refresh();
+  for (Step& step : steps_) {
+    if (step.source->was_copied && step.plan.action == Action::kShare) {
+      step.plan = Revise(step.plan, kAliased, request_);
+    }
+  }
+  RaiseFirstRefusal();
+}
+
+void HandOff::Act(size_t first_leaf, size_t end_leaf) {
+  CopyOnHost(first_leaf, end_leaf);
+  for (size_t position = first_leaf; position < end_leaf; ++position) {
+    const Leaf& leaf = leaves_[position];
+    if (leaf.tied_to != kNone) {
+      values_[leaf.index] = values_[leaves_[leaf.tied_to].index];
+      continue;
+    }
+    try {
+      if (leaf.placement->assemble.is_none()) {
+        values_[leaf.index] = Finish(steps_[leaf.first_step]);
+      } else {
+        nb::list shards;
+        for (size_t i = leaf.first_step; i < leaf.end_step; ++i) {
+          shards.append(Finish(steps_[i]));
+        }
+        values_[leaf.index] = hook_caller(leaf.placement->assemble, shards);
+      }
+    } catch (...) {
+      RaiseFor(leaf, std::current_exception());
+    }
+    Count(leaf);
+  }
+}
+
+// Makes the copies of the copy engine together, so that its threads serve all.
+void HandOff::CopyOnHost(size_t first_leaf, size_t end_leaf) {
+  std::vector<CopyJob> jobs;
+  int64_t nbytes = 0;
+  bool checks_overflow = false;
+  for (size_t position = first_leaf; position < end_leaf; ++position) {
+    const Leaf& leaf = leaves_[position];
+    for (size_t i = leaf.first_step; i < leaf.end_step; ++i) {
+      Step& step = steps_[i];
+      checks_overflow |= step.checks_overflow;
+      const auto& allocator = step.target->allocator;
+      const bool is_snapshot = step.plan.method == Method::kSnapshot &&
+                               allocator &&
+                               step.shard->device.device_type == kDLCPU;
+      if (step.plan.method != Method::kHostCopy && !is_snapshot) continue;
+      try {
+        Tensor host = ReadOnHost(step);
+        const Dims& shape = step.info().shape;
+        std::optional<Tensor> copy;
+        if (is_snapshot) {
+          auto [result, memory] = allocator->Allocate(step.plan.dtype, shape);
+          step.result = std::move(result);
+          copy.emplace(std::move(memory), nullptr);
+        } else {
+          copy = Allocate(step.plan.dtype, shape);
+        }
+        step.copy = std::make_unique<std::pair<Tensor, Tensor>>(
+            std::move(host), std::move(*copy));
+        jobs.push_back({&step.copy->first.info(), &step.copy->second.info()});
+        CheckAllocatable(nbytes += step.nbytes());
+      } catch (...) {
+        RaiseFor(leaf, std::current_exception());
+      }
+    }
+  }
+  if (!jobs.empty()) {
+    const ReleaseGilFor unlocked(nbytes);
+    CopyAll(jobs);
+  }
+  auto job = jobs.begin();
+  for (size_t position = first_leaf; checks_overflow && position < end_leaf;
+       ++position) {
+    const Leaf& leaf = leaves_[position];
+    for (size_t i = leaf.first_step; i < leaf.end_step; ++i) {
+      Step& step = steps_[i];
+      const bool overflowed = step.copy != nullptr && (job++)->overflowed;
+      if (step.checks_overflow &&
+          (step.copy != nullptr ? overflowed
+                                : ScanSource(step, kOverflow) != 0)) {
+        step.plan = Revise(step.plan, kOverflow, request_);
+        Refuse(leaf, step);
+      }
+    }
+  }
+}
+
+// Returns the values of a step in host memory.
+Tensor HandOff::ReadOnHost(Step& step) {
+  Source& source = *step.source;
+  if (source.is_native() && !step.plan.is_staged) {
+    return Cut(source.Export(std::nullopt, false, handshakes_),
+               step.shard->block);
+  }
+  const nb::object host = CallHook(target_.hooks, "read", source.Hooks());
+  return Cut(nb::cast<const Tensor&>(host).View(), step.shard->block);
+}
+
+nb::object HandOff::Finish(Step& step) {
+  Source& source = *step.source;
+  Target& target = *step.target;
+  const auto copy = std::move(step.copy);
+  switch (step.plan.method) {
+    case Method::kAlias:
+      return source.Alias();
+    case Method::kShare:
+      return Share(step);
+    case Method::kHostCopy:
+      return target.Adopt(std::move(copy->second), Ownership::kCopy, source,
+                          source.lender.name,
+                          target.RouteOf(kHost, step.shard->device));
+    case Method::kUpload:
+      if (source.lender.name != target.capabilities.name) {
+        const nb::object uploaded = CallHook(
+            source.Hooks(), "upload", ReadOnHost(step), step.shard->device);
+        if (!uploaded.is_none()) return CopyOnDevice(step, uploaded);
+      }
+      [[fallthrough]];
+    case Method::kSnapshot:
+      if (step.result.is_valid()) return std::move(step.result);
+      return CallHook(target.adapter, "snapshot", ReadOnHost(step),
+                      step.plan.dtype.name(), step.shard->device);
+    default:
+      return CopyOnDevice(step, nb::none());
+  }
+}
+
+nb::object HandOff::Share(Step& step) {
+  Source& source = *step.source;
+  Target& target = *step.target;
+  const bool is_lasting = !request_.donate && target.secures_loans;
+  Tensor tensor = Cut(
+      source.Export(target.Stream(step.shard->device), is_lasting, handshakes_),
+      step.shard->block);
+  Ownership ownership = Ownership::kLoan;
+  if (request_.donate) {
+    tensor.set_device(step.shard->device);
+    tensor.set_access(Access::kWritable);
+    ownership = source.was_copied ? Ownership::kCopy : Ownership::kMove;
+    if (!source.was_copied && target.TakesBack(tensor.info().address())) {
+      nb::object own = CallHook(target.adapter, "take_back", source.Hooks(),
+                                TensorInfo(tensor.info()));
+      if (!own.is_none()) return own;
+    }
+  } else if (mode_ == Mode::kBorrow) {
+    step.watches = std::make_unique<LoanWatches>();
+  }
+  return target.Adopt(std::move(tensor), ownership, source, source.lender.name,
+                      *step.route, step.watches.get());
+}
+
+// `uploaded` is None, or a copy that the source's framework has already made.
+nb::object HandOff::CopyOnDevice(Step& step, nb::handle uploaded) {
+  Target& target = *step.target;
+  const DLDevice device = step.shard->device;
+  const Method method = step.plan.method;
+  nb::object copy = nb::borrow(uploaded);
+  if (uploaded.is_none()) {
+    copy = CallHook(target.hooks, "on_device", step.source->Hooks(),
+                    ToObject(step.shard->block), step.plan.dtype.name(),
+                    method != Method::kCopyByTarget);
+  }
+  const bool is_final =
+      method == Method::kCopyBySource ||
+      (method == Method::kUpload &&
+       !(request_.copy == true && target.capabilities.has_allocator));
+  if (!is_final) {
+    const bool is_local =
+        step.plan.action == Action::kCopy || method == Method::kUpload;
+    return CallHook(target.hooks, "duplicate", copy,
+                    is_local ? device : step.info().device, device);
+  }
+  // The copy was queued a moment ago, which no earlier handshake covers.
+  const std::unique_ptr<Source> source = SourceOfHooks(std::move(copy));
+  Handshakes handshakes;
+  Tensor tensor = source->Export(target.Stream(device), false, handshakes);
+  tensor.set_access(Access::kWritable);
+  return target.Adopt(std::move(tensor), Ownership::kCopy, *source,
+                      step.source->lender.name,
+                      target.RouteOf(source->info.device, device));
+}
+
+// With copy=True a donated source goes as soon as the last leaf that has its
+// elements is copied, so the peak is the tree and its largest leaf.
+void HandOff::ActAndRetireEach() {
+  std::vector<std::vector<size_t>> alike(leaves_.size());
+  std::unordered_map<const Source*, size_t> positions;
+  for (size_t position = 0; position < leaves_.size(); ++position) {
+    alike[leaves_[position].first_alike].push_back(position);
+  }
+  for (size_t i = 0; i < sources_.size(); ++i) positions[sources_[i].get()] = i;
+  for (size_t position = 0; position < leaves_.size(); ++position) {
+    Act(position, position + 1);
+    const std::vector<size_t>& group = alike[leaves_[position].first_alike];
+    if (group.back() != position) continue;
+    for (const size_t each : group) leaves_[each].is_retired = true;
+    for (const size_t each : group) {
+      const Leaf& leaf = leaves_[each];
+      if (const auto source = std::move(sources_[positions[leaf.source]])) {
+        source->Commit();
+        source->Retire();
+      }
+      for (size_t i = leaf.first_step; i < leaf.end_step; ++i) {
+        sources_[positions[steps_[i].source]].reset();
+      }
+      leaves_[each].placement.reset();
+    }
+  }
+}
+
+void HandOff::Count(const Leaf& leaf) {
+  for (size_t i = leaf.first_step; i < leaf.end_step; ++i) {
+    const Step& step = steps_[i];
+    tallies_.at(static_cast<size_t>(step.plan.action)) += {1, step.nbytes()};
+  }
+}
+
+// Gives claimed sources back, and attaches the values that live only here.
+void HandOff::Salvage(nb::handle error) {
+  nb::list retired;
+  nb::list hooked;
+  for (const Leaf& leaf : leaves_) {
+    const Leaf& owner = leaf.tied_to == kNone ? leaf : leaves_[leaf.tied_to];
+    if (leaf.is_retired) {
+      retired.append(nb::make_tuple(leaf.index, values_[leaf.index]));
+    } else if (!leaf.source->is_native()) {
+      hooked.append(nb::make_tuple(leaf.index, leaf.source->Hooks(),
+                                   owner.source->Hooks()));
+    }
+  }
+  if (retired.size() + hooked.size() == 0) return;
+  CallHook(target_.hooks, "salvage", error,
+           tree_ ? Tree(*tree_)
+                 : Tree(leaves_[0].is_retired ? values_[0]
+                                              : leaves_[0].source->value,
+                        target_.types),
+           retired, hooked);
+}
+
+nb::list HandOff::Loans() {
+  nb::list loans;
+  for (const Leaf& leaf : leaves_) {
+    if (leaf.tied_to != kNone) continue;
+    bool is_alias = false;
+    nb::list watches;
+    for (size_t i = leaf.first_step; i < leaf.end_step; ++i) {
+      const Step& step = steps_[i];
+      is_alias |= step.plan.method == Method::kAlias;
+      if (step.watches == nullptr) continue;
+      watches.append(nb::make_tuple(step.shard->device,
+                                    Watch(step.watches->dropped),
+                                    Watch(step.watches->ended)));
+    }
+    loans.append(nb::make_tuple(PathOf(leaf), leaf.source->Hooks(),
+                                values_[leaf.index], is_alias, watches));
+  }
+  return loans;
+}
+
+}  // namespace xla_bridge

@@ -1,0 +1,124 @@
+#include "plugin/python/bindings.h"
+
+#include "plugin/python/capsule.h"
+#include "plugin/python/gil.h"
+#include "plugin/python/hand_off/executor.h"
+#include "plugin/python/hand_off/hooks.h"
+
+namespace nb = nanobind;
+using nb::literals::operator""_a;
+
+namespace xla_bridge {
+namespace {
+
+using Mode = HandOff::Mode;
+
+void BindTrees(nb::module_& m) {
+  nb::class_<TypeTable>(m, "TypeTable")
+      .def(nb::init<nb::object>())
+      .def("add", &TypeTable::Add, nb::arg(), nb::arg().none())
+      .def(
+          "has_type_of",
+          [](const TypeTable& self, nb::handle object) {
+            return PyCapsule_CheckExact(object.ptr())
+                       ? IsDLPackCapsule(object)
+                       : self.Find(object) != nullptr;
+          },
+          "object"_a.none());
+  nb::class_<Tree>(m, "Tree")
+      .def(nb::init<nb::handle, const TypeTable&>(), "root"_a.none(), "types"_a)
+      .def("leaves", &Tree::leaves)
+      .def("rebuild", &Tree::Rebuild)
+      .def("paths", &Tree::Paths);
+}
+
+void BindSources(nb::module_& m) {
+  nb::class_<Source>(m, "Source")
+      .def_prop_ro(
+          "info", [](const Source& self) { return self.info; },
+          nb::rv_policy::move)
+      .def_ro("facts", &Source::facts)
+      .def(
+          "export",
+          [](Source& self, StreamHandle stream, bool is_lasting) {
+            Handshakes handshakes;
+            return self.Export(stream, is_lasting, handshakes);
+          },
+          nb::arg().none(), "is_lasting"_a = false)
+      .def("reclaim",
+           [](Source& self, const Tensor& exported) -> nb::object {
+             const auto lender = self.Reclaim(exported).lender;
+             if (!lender) return nb::none();
+             return nb::make_tuple(lender->device, lender->handle);
+           })
+      .def("is_aliased", &Source::IsAliased)
+      .def("claim", &Source::Claim)
+      .def("retire", &Source::Retire);
+  nb::class_<Describer>(m, "Describer")
+      .def(
+          "describe",
+          [](const Describer& self, nb::handle value) {
+            const Request request;
+            return self.Describe(value, {request}).release();
+          },
+          nb::rv_policy::take_ownership);
+  BindCapsuleSource(m);
+  BindJaxSource(m);
+  BindNumpySource(m);
+  BindTorchSource(m);
+}
+
+// Any call into XLA's GPU client leaves its device current, so each of these
+// restores the caller's.
+void BindTarget(nb::module_& m) {
+  const auto any = nb::arg().none();
+  nb::class_<Target>(m, "Target")
+      .def(nb::init<const TypeTable&, nb::object>(), nb::keep_alive<1, 2>())
+      .def(
+          "hand_off",
+          [](Target& self, nb::handle tree, nb::handle device, nb::handle copy,
+             nb::handle donate, nb::handle order, nb::handle narrow,
+             nb::handle kept) {
+            const Request request = ParseRequest(copy, donate, order, narrow);
+            const streams::KeepCurrentDevice current;
+            return HandOff(self, tree, device, request, Mode::kRun).Run(kept);
+          },
+          any, any, any, any, any, any, any)
+      .def(
+          "explain",
+          [](Target& self, nb::handle tree, nb::handle device,
+             const Request& request) {
+            const streams::KeepCurrentDevice current;
+            return HandOff(self, tree, device, request, Mode::kExplain)
+                .Explain();
+          },
+          any, any, nb::arg())
+      .def(
+          "borrow",
+          [](Target& self, nb::handle tree, nb::handle device) {
+            const streams::KeepCurrentDevice current;
+            HandOff hand_off(self, tree, device, {}, Mode::kBorrow);
+            const nb::object arrays = hand_off.Run(nb::none());
+            return nb::make_tuple(arrays, hand_off.Loans());
+          },
+          any, any);
+  nb::class_<Watch>(m, "Watch").def_prop_ro("ended", [](const Watch& self) {
+    RunQueuedReleases();
+    return self.owner.expired();
+  });
+}
+
+}  // namespace
+
+void BindHandOff(nb::module_& m) {
+  m.def("set_hook_caller",
+        [](nb::object caller) { hook_caller = caller.release(); });
+  BindTrees(m);
+  BindSources(m);
+  BindImporter(m);
+  BindGuards(m);
+  BindPlacement(m);
+  BindTarget(m);
+}
+
+}  // namespace xla_bridge

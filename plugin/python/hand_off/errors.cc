@@ -1,0 +1,66 @@
+// A leaf's error stays data until the hand-off raises it, with the leaf's path.
+
+#include <utility>
+
+#include "plugin/python/bindings.h"
+#include "plugin/python/hand_off/executor.h"
+#include "plugin/python/hand_off/hooks.h"
+
+namespace nb = nanobind;
+
+namespace xla_bridge {
+namespace {
+
+[[noreturn]] void Raise(nb::handle error) {
+  PyErr_SetObject(error.type().ptr(), error.ptr());
+  throw nb::python_error();
+}
+
+}  // namespace
+
+nb::object HandOff::ToPython(const std::exception_ptr& error) {
+  try {
+    try {
+      std::rethrow_exception(error);
+    } catch (const nb::python_error&) {
+      throw;
+    } catch (...) {
+      // nanobind knows how each C++ exception looks in Python.
+      nb::cpp_function([&error] { std::rethrow_exception(error); })();
+    }
+  } catch (const nb::python_error& raised) {
+    return nb::borrow(raised.value());
+  }
+  return nb::none();
+}
+
+const std::string& HandOff::PathOf(const Leaf& leaf) {
+  if (paths_.empty())
+    paths_ = tree_ ? tree_->Paths() : std::vector<std::string>{""};
+  return paths_[leaf.index];
+}
+
+void HandOff::RaiseFirstRefusal() {
+  for (const Leaf& leaf : leaves_) {
+    if (leaf.error != nullptr) RaiseFor(leaf, leaf.error);
+    for (size_t i = leaf.first_step; i < leaf.end_step; ++i) {
+      if (steps_[i].plan.action == Action::kRefuse) Refuse(leaf, steps_[i]);
+    }
+  }
+}
+
+void HandOff::Refuse(const Leaf& leaf, const Step& step) {
+  const std::string& path = PathOf(leaf);
+  const auto subject =
+      nb::cast<std::string>(CallHook(target_.hooks, "subject", path));
+  const nb::object error = ToException(
+      Refusal(step.plan, step.info(), step.destination(), request_, subject));
+  error.attr("_path") = path;
+  Raise(error);
+}
+
+void HandOff::RaiseFor(const Leaf& leaf, const std::exception_ptr& error) {
+  Raise(CallHook(target_.hooks, "located", ToPython(error), PathOf(leaf)));
+}
+
+}  // namespace xla_bridge

@@ -1,0 +1,152 @@
+// The one loop behind every hand-off, `explain` and `borrow`:
+//
+//   flatten -> describe all -> tie -> place -> plan all      (planning.cc)
+//     -> claim -> act all -> commit -> retire                (acting.cc)
+//
+// Nothing before `claim` changes a source, so a tree with a leaf that is
+// refused is left as it was. Claiming and retiring are for moves.
+
+#ifndef PLUGIN_PYTHON_HAND_OFF_EXECUTOR_H_
+#define PLUGIN_PYTHON_HAND_OFF_EXECUTOR_H_
+
+#include <nanobind/nanobind.h>
+
+#include <array>
+#include <cstddef>
+#include <exception>
+#include <memory>
+#include <memory_resource>
+#include <optional>
+#include <string>
+#include <unordered_map>
+#include <vector>
+
+#include "plugin/dlpack/planner.h"
+#include "plugin/python/hand_off/source.h"
+#include "plugin/python/hand_off/target.h"
+#include "plugin/python/hand_off/tree.h"
+
+namespace xla_bridge {
+
+class HandOff {
+ public:
+  enum class Mode : uint8_t {
+    kRun,
+    kExplain,  // The plan will not be run, so lazy graphs are left alone.
+    kBorrow,   // As kRun, and the loans are watched.
+  };
+
+  // Makes the plan.
+  HandOff(Target& target, nanobind::handle root, nanobind::handle device,
+          const Request& request, Mode mode);
+
+  // A `LeafPlan` for each tensor; see xla_bridge/_core.pyi.
+  nanobind::list Explain();
+
+  // Carries out the plan, and returns the tree of results. Unless `kept` is
+  // None, that list gets the tree before any source is retired for it.
+  nanobind::object Run(nanobind::handle kept);
+
+  // After Run in kBorrow: a `LeafLoans` for each leaf that is not tied.
+  nanobind::list Loans();
+
+ private:
+  static constexpr size_t kNone = SIZE_MAX;
+
+  // A tensor of the tree.
+  struct Leaf {
+    size_t index;  // Among all the leaves of the tree.
+    nanobind::handle device;
+    Source* source = nullptr;
+    // The first leaf with the same elements, and the next one after this that
+    // has them and goes elsewhere.
+    size_t first_alike = kNone;
+    size_t next_alike = kNone;
+    size_t tied_to = kNone;  // An earlier leaf whose result this one shares.
+    std::shared_ptr<const Placement> placement = nullptr;
+    size_t first_step = 0;
+    size_t end_step = 0;
+    std::exception_ptr error = nullptr;
+    bool is_retired = false;
+  };
+
+  // One shard of one leaf on its way.
+  struct Step {
+    Source* source;
+    Target* target;
+    const TargetShard* shard;
+    // If the shard is not all of the source, or calls its memory otherwise.
+    std::unique_ptr<TensorInfo> part;
+    Plan plan;
+    Route* route = nullptr;  // Null for an alias.
+    bool narrows = false;
+    bool checks_overflow = false;  // While it is copied, not while planned.
+    bool is_forced = false;        // See PlanLeaf.
+    nanobind::object result = {};
+    // For the copy engine: what it reads, and what it writes.
+    std::unique_ptr<std::pair<Tensor, Tensor>> copy = nullptr;
+    std::unique_ptr<LoanWatches> watches = nullptr;
+
+    const TensorInfo& info() const { return part ? *part : source->info; }
+    Destination destination() const;
+    int64_t nbytes() const { return info().size() * plan.dtype.itemsize(); }
+  };
+
+  // planning.cc
+  void Describe(nanobind::handle root, nanobind::handle device);
+  Source* DescribeLeaf(nanobind::handle value, nanobind::handle device);
+  Source* Keep(std::unique_ptr<Source> source);
+  Source* SourceOfShard(nanobind::handle hooks);
+  void Prepare();
+  void FindAlike();
+  void FindAliases();
+  void ForEachLeaf(void (HandOff::*step)(size_t position));
+  void PlaceLeaf(size_t position);
+  void PlanLeaf(size_t position);
+  void PlanStep(Step& step, Reasons facts, const Request& request);
+  Reasons ScanSource(Step& step, Reasons facts);
+
+  // acting.cc
+  void Claim();
+  void Act(size_t first_leaf, size_t end_leaf);
+  void CopyOnHost(size_t first_leaf, size_t end_leaf);
+  Tensor ReadOnHost(Step& step);
+  nanobind::object Finish(Step& step);
+  nanobind::object Share(Step& step);
+  nanobind::object CopyOnDevice(Step& step, nanobind::handle uploaded);
+  void ActAndRetireEach();
+  void Count(const Leaf& leaf);
+  void Salvage(nanobind::handle error);
+
+  // errors.cc
+  void RaiseFirstRefusal();
+  [[noreturn]] void Refuse(const Leaf& leaf, const Step& step);
+  [[noreturn]] void RaiseFor(const Leaf& leaf, const std::exception_ptr& error);
+  static nanobind::object ToPython(const std::exception_ptr& error);
+  const std::string& PathOf(const Leaf& leaf);
+
+  Target& target_;
+  const Request request_;
+  const Mode mode_;
+  Handshakes handshakes_;
+
+  // A small tree needs no allocation for the vectors below.
+  std::array<std::byte, 2048> buffer_;
+  std::pmr::monotonic_buffer_resource arena_{buffer_.data(), buffer_.size()};
+
+  std::optional<Tree> tree_;  // None for a lone tensor.
+  std::pmr::vector<nanobind::object> values_{&arena_};  // Results replace them.
+  nanobind::object devices_;
+  std::pmr::vector<std::unique_ptr<Source>> sources_{&arena_};
+  size_t leaf_sources_ = 0;  // Those after them are shards of theirs.
+  // By the tensor, or for a shard by its Python `Source`.
+  std::unordered_map<PyObject*, Source*> described_;
+  std::pmr::vector<Leaf> leaves_{&arena_};
+  std::pmr::vector<Step> steps_{&arena_};
+  std::vector<std::string> paths_;
+  std::array<Tally, 3> tallies_;
+};
+
+}  // namespace xla_bridge
+
+#endif  // PLUGIN_PYTHON_HAND_OFF_EXECUTOR_H_

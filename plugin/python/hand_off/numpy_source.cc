@@ -1,0 +1,83 @@
+// NumPy arrays, described through the array interface. NumPy's own DLPack knows
+// no `ml_dtypes`, and raises where this can simply decline.
+
+#include <memory>
+#include <utility>
+
+#include "plugin/python/gil.h"
+#include "plugin/python/hand_off/hooks.h"
+#include "plugin/python/hand_off/source.h"
+
+namespace nb = nanobind;
+
+namespace xla_bridge {
+namespace {
+
+// What the capsule of `__array_struct__` points to.
+struct ArrayInterface {
+  static constexpr int kWritable = 0x400;
+
+  int version;
+  int rank;
+  char kind;
+  int itemsize;
+  int flags;
+  const int64_t* shape;
+  const int64_t* byte_strides;
+  void* data;
+};
+
+class NumpySource : public Source {
+ public:
+  using Source::Source;
+
+  Tensor Export(StreamHandle, bool, Handshakes&) override {
+    return {info, OwnObject(value)};
+  }
+  bool Claim() override { return true; }
+};
+
+class NumpyDescriber : public Describer {
+ public:
+  NumpyDescriber(nb::object adapter, nb::handle dtypes)
+      : Describer(std::move(adapter)), dtypes_(dtypes) {}
+
+  // Declines a dtype that DLPack lacks, as any of the other byte order is, and
+  // strides that are not whole elements.
+  std::unique_ptr<Source> Describe(nb::handle value,
+                                   const Purpose&) const override {
+    static const nb::handle dtype_name = Interned("dtype");
+    static const nb::handle struct_name = Interned("__array_struct__");
+    const std::optional<DType> dtype = dtypes_.Find(value.attr(dtype_name));
+    if (!dtype) return nullptr;
+    const nb::object capsule = value.attr(struct_name);
+    const auto* array = static_cast<const ArrayInterface*>(
+        PyCapsule_GetPointer(capsule.ptr(), nullptr));
+    if (array == nullptr) throw nb::python_error();
+    Dims shape(array->shape, array->shape + array->rank);
+    Dims strides(shape.size());
+    for (size_t i = 0; i < shape.size(); ++i) {
+      const int64_t step = array->byte_strides[i];
+      if (shape[i] > 1 && step % array->itemsize != 0) return nullptr;
+      strides[i] = step / array->itemsize;
+    }
+    const bool is_writable = (array->flags & ArrayInterface::kWritable) != 0;
+    return std::make_unique<NumpySource>(
+        lender, nb::borrow(value),
+        MakeInfo(array->data, kHost, *dtype, std::move(shape),
+                 std::move(strides),
+                 is_writable ? Access::kWritable : Access::kReadOnly));
+  }
+
+ private:
+  DTypeTable dtypes_;
+};
+
+}  // namespace
+
+void BindNumpySource(nb::module_& m) {
+  nb::class_<NumpyDescriber, Describer>(m, "NumpyDescriber")
+      .def(nb::init<nb::object, nb::handle>());
+}
+
+}  // namespace xla_bridge

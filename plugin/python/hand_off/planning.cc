@@ -1,0 +1,353 @@
+// The first half of a hand-off, which changes nothing.
+
+#include <algorithm>
+#include <utility>
+
+#include "plugin/copy/copy.h"
+#include "plugin/python/bindings.h"
+#include "plugin/python/gil.h"
+#include "plugin/python/hand_off/executor.h"
+#include "plugin/python/hand_off/hooks.h"
+
+namespace nb = nanobind;
+
+namespace xla_bridge {
+namespace {
+
+// A source with no plain address is like no other, except itself.
+bool HasPlainAddress(const Source& source) {
+  return source.info.data != nullptr && source.facts == 0;
+}
+
+bool AreAlike(const Source& a, const Source& b) {
+  if (!HasPlainAddress(a) || !HasPlainAddress(b)) return a.value.is(b.value);
+  return a.info.IsTiedTo(b.info) && a.lender.adapter.is(b.lender.adapter);
+}
+
+// Views of one address differ in their shape or strides, so those count too.
+uint64_t HashOf(const Source& source) {
+  constexpr uint64_t kGoldenRatio = 0x9e3779b97f4a7c15;
+  uint64_t hash = 0;
+  const auto add = [&](uint64_t value) {
+    hash = (hash ^ value) * kGoldenRatio;
+    hash ^= hash >> 32;
+  };
+  if (!HasPlainAddress(source)) {
+    add(reinterpret_cast<uintptr_t>(source.value.ptr()));
+    return hash;
+  }
+  add(source.info.address());
+  for (const int64_t extent : source.info.shape) add(extent);
+  for (const int64_t stride : source.info.strides) add(stride);
+  return hash;
+}
+
+// Throws on anything but an `Exception`, such as a KeyboardInterrupt.
+std::exception_ptr CurrentLeafError() {
+  try {
+    throw;
+  } catch (const nb::python_error& error) {
+    if (!error.matches(PyExc_Exception)) throw;
+  } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch)
+  }
+  return std::current_exception();
+}
+
+}  // namespace
+
+HandOff::HandOff(Target& target, nb::handle root, nb::handle device,
+                 const Request& request, Mode mode)
+    : target_(target), request_(request), mode_(mode) {
+  RunQueuedReleases();
+  Describe(root, device);
+  Prepare();
+  FindAlike();
+  if (request_.donate && request_.copy != true) FindAliases();
+  steps_.reserve(leaves_.size());
+  ForEachLeaf(&HandOff::PlaceLeaf);
+  ForEachLeaf(&HandOff::PlanLeaf);
+}
+
+// Takes `step` for each leaf that has no error yet, and records a new one.
+void HandOff::ForEachLeaf(void (HandOff::*step)(size_t position)) {
+  for (size_t position = 0; position < leaves_.size(); ++position) {
+    Leaf& leaf = leaves_[position];
+    if (leaf.error != nullptr) continue;
+    try {
+      (this->*step)(position);
+    } catch (...) {
+      leaf.error = CurrentLeafError();
+      leaf.end_step = leaf.first_step;
+      // Any other error says nothing of the leaf: a bad `stream`, say.
+      if (!nb::isinstance(ToPython(leaf.error), ErrorClass("BridgeError")))
+        throw;
+    }
+  }
+}
+
+void HandOff::Describe(nb::handle root, nb::handle device) {
+  if (target_.types.Find(root) != nullptr) {
+    values_.push_back(nb::borrow(root));
+  } else {
+    const auto& leaves = tree_.emplace(root, target_.types).leaves();
+    values_.assign(leaves.begin(), leaves.end());
+  }
+  devices_ = target_.DevicesOfLeaves(device, root);
+  leaves_.reserve(values_.size());
+  sources_.reserve(values_.size());
+  for (size_t index = 0; index < values_.size(); ++index) {
+    if (IsPlainValue(values_[index])) continue;
+    Leaf leaf{index, devices_.is_none() ? device : nb::handle(devices_[index])};
+    try {
+      leaf.source = DescribeLeaf(values_[index], leaf.device);
+      if (leaf.source == nullptr) continue;
+    } catch (...) {
+      leaf.error = CurrentLeafError();
+    }
+    leaves_.push_back(std::move(leaf));
+  }
+  leaf_sources_ = sources_.size();
+}
+
+// Returns null for a leaf that is no tensor.
+Source* HandOff::DescribeLeaf(nb::handle value, nb::handle device) {
+  const TypeTable::Row* type = target_.types.Find(value);
+  const Describer* describer = type != nullptr ? type->describer : nullptr;
+  // A tensor that is several leaves is retired once, a capsule consumed once,
+  // and an adapter asked once. Otherwise describing it again is quicker.
+  const bool is_cheap = describer != nullptr && !request_.donate &&
+                        !PyCapsule_CheckExact(value.ptr());
+  if (!described_.empty()) {
+    const auto known = described_.find(value.ptr());
+    if (known != described_.end()) return known->second;
+  }
+  std::unique_ptr<Source> source;
+  if (describer != nullptr) {
+    const bool stays = mode_ != Mode::kExplain && device.is_none();
+    source =
+        describer->Describe(value, {request_, &target_, stays, &handshakes_});
+  }
+  if (source == nullptr) {
+    nb::object hooks = CallHook(target_.hooks, "describe", value);
+    if (hooks.is_none()) return nullptr;
+    source = SourceOfHooks(std::move(hooks));
+  }
+  if (values_.size() > 1 && !(is_cheap && source->is_native())) {
+    described_[value.ptr()] = source.get();
+  }
+  return Keep(std::move(source));
+}
+
+Source* HandOff::Keep(std::unique_ptr<Source> source) {
+  sources_.push_back(std::move(source));
+  return sources_.back().get();
+}
+
+Source* HandOff::SourceOfShard(nb::handle hooks) {
+  Source*& known = described_[hooks.ptr()];
+  if (known == nullptr) known = Keep(SourceOfHooks(nb::borrow(hooks)));
+  return known;
+}
+
+// Computes the lazy tensors, all at once.
+void HandOff::Prepare() {
+  const auto is_pending = [](const auto& source) { return source->is_pending; };
+  const auto has_failed = [](const Leaf& leaf) {
+    return leaf.error != nullptr;
+  };
+  if (mode_ == Mode::kExplain ||
+      std::none_of(sources_.begin(), sources_.end(), is_pending) ||
+      std::any_of(leaves_.begin(), leaves_.end(), has_failed)) {
+    return;
+  }
+  nb::list pending;
+  for (const auto& source : sources_) {
+    if (source->is_pending) pending.append(source->Hooks());
+  }
+  CallHook(target_.hooks, "prepare", pending);
+  for (const auto& source : sources_) source->Refresh();
+}
+
+void HandOff::FindAlike() {
+  if (leaves_.size() == 1) {
+    leaves_[0].first_alike = 0;
+    return;
+  }
+  // An open hash table of positions in `leaves_`, at most half full.
+  std::pmr::vector<size_t> table(2 * leaves_.size(), kNone, &arena_);
+  for (size_t position = 0; position < leaves_.size(); ++position) {
+    Leaf& leaf = leaves_[position];
+    if (leaf.source == nullptr) continue;
+    size_t slot = HashOf(*leaf.source) % table.size();
+    while (table[slot] != kNone &&
+           !AreAlike(*leaves_[table[slot]].source, *leaf.source)) {
+      slot = (slot + 1) % table.size();
+    }
+    if (table[slot] == kNone) table[slot] = position;
+    leaf.first_alike = table[slot];
+  }
+}
+
+// Lets adapters find the donated leaves that share a buffer without being
+// alike, as an array and its shard do.
+void HandOff::FindAliases() {
+  if (sources_.size() < 2) return;
+  nb::list hooked;
+  for (const auto& source : sources_) {
+    if (!source->is_native()) hooked.append(source->Hooks());
+  }
+  if (hooked.size() > 1) CallHook(target_.hooks, "find_aliases", hooked);
+}
+
+// Also ties the leaf to an earlier one with the same elements and the same
+// placement, if there is one. Snapshots are independent, and so never tied.
+void HandOff::PlaceLeaf(size_t position) {
+  Leaf& leaf = leaves_[position];
+  leaf.placement = target_.Place(*leaf.source, leaf.device, request_);
+  if (request_.copy == true) return;
+  const auto goes_with = [&](const Leaf& other) {
+    if (other.error != nullptr) return false;
+    const Placement& ours = *leaf.placement;
+    const Placement& theirs = *other.placement;
+    if (ours.assemble.is_none() != theirs.assemble.is_none()) return false;
+    if (!ours.assemble.is_none()) return leaf.device.equal(other.device);
+    return ours.shards[0].device == theirs.shards[0].device &&
+           ours.shards[0].target.is(theirs.shards[0].target);
+  };
+  for (size_t at = leaf.first_alike; at != position;
+       at = leaves_[at].next_alike) {
+    if (goes_with(leaves_[at])) {
+      leaf.tied_to = at;
+      return;
+    }
+    if (leaves_[at].next_alike == kNone) leaves_[at].next_alike = position;
+  }
+}
+
+void HandOff::PlanLeaf(size_t position) {
+  Leaf& leaf = leaves_[position];
+  Source& source = *leaf.source;
+  leaf.first_step = leaf.end_step = steps_.size();
+  if (leaf.tied_to != kNone) return;
+
+  // Elements that go to two places cannot move to either.
+  const bool goes_elsewhere_too = leaves_[leaf.first_alike].next_alike != kNone;
+  Reasons facts = 0;
+  const TensorInfo& whole = source.info;
+  if (source.lender.IsTooSmallToMove(whole.device, whole.nbytes(), request_)) {
+    facts = kSmall;
+  } else if (request_.donate && request_.copy != true && whole.size() > 0 &&
+             (goes_elsewhere_too || source.IsAliased())) {
+    facts = kAliased;
+  }
+  for (const TargetShard& shard : leaf.placement->shards) {
+    Step step{
+        shard.source.is_none() ? &source : SourceOfShard(shard.source),
+        shard.target.is_none() ? &target_ : nb::inst_ptr<Target>(shard.target),
+        &shard,
+        nullptr,
+        {Action::kRefuse, 0, whole.dtype}};
+    PlanStep(step, facts, request_);
+    steps_.push_back(std::move(step));
+  }
+  leaf.end_step = steps_.size();
+
+  // If jit is asked to donate an array that only one GPU has on loan, that GPU
+  // refuses, and the others consume their shards of every argument. So a result
+  // with a transferred shard is not lent in part.
+  const auto first = steps_.begin() + static_cast<ptrdiff_t>(leaf.first_step);
+  const auto is_transfer = [](const Step& step) {
+    return step.plan.action == Action::kTransfer;
+  };
+  if (request_.donate || request_.copy.has_value() ||
+      std::none_of(first, steps_.end(), is_transfer)) {
+    return;
+  }
+  Request snapshot = request_;
+  snapshot.copy = true;
+  for (auto step = first; step != steps_.end(); ++step) {
+    if (step->plan.method == Method::kShare &&
+        !HostCanRead(step->shard->device)) {
+      PlanStep(*step, facts, snapshot);
+      step->is_forced = true;
+    }
+  }
+}
+
+void HandOff::PlanStep(Step& step, Reasons facts, const Request& request) {
+  Source& source = *step.source;
+  const TargetShard& shard = *step.shard;
+  if (shard.block || !(shard.memory == source.info.device)) {
+    step.part = std::make_unique<TensorInfo>(
+        shard.block
+            ? source.info.Window(shard.block->starts, shard.block->extents)
+            : source.info);
+    step.part->device = shard.memory;
+  }
+  const TensorInfo& info = step.info();
+  facts |= source.facts;
+  step.narrows = info.dtype.is_wide() && step.target->Narrows();
+  if (shard.is_home) {
+    if (const auto alias = PlanAlias(info, facts, step.narrows, request)) {
+      step.plan = *alias;
+      return;
+    }
+  }
+  if ((facts & kPartitioned) != 0) CallHook(source.Hooks(), "check_gatherable");
+  if (!HostCanRead(info.device)) source.CheckStream(handshakes_);
+  step.target->CheckedStream(shard.device, handshakes_);
+  step.route = &step.target->RouteOf(info.device, shard.device);
+
+  const Destination to = step.destination();
+  const Reasons to_scan =
+      source.is_pending ? 0 : FactsToScan(info, to, request);
+  // The copy engine checks for overflow as it narrows, which saves a pass. A
+  // refusal then comes late, but still before any source has been changed.
+  step.checks_overflow = to_scan == kOverflow && mode_ != Mode::kExplain &&
+                         !request.donate && request.copy != false &&
+                         facts == 0 && info.device.device_type == kDLCPU &&
+                         shard.device.device_type == kDLCPU;
+  if (to_scan != 0 && !step.checks_overflow) facts |= ScanSource(step, to_scan);
+  step.plan = MakePlan(info, facts, to, request);
+}
+
+// Returns those of `facts` that the elements bear out.
+Reasons HandOff::ScanSource(Step& step, Reasons facts) {
+  Source& source = *step.source;
+  if (source.facts != 0 || !HostCanRead(source.info.device)) {
+    return nb::cast<Reasons>(
+        CallHook(step.target->hooks, "scan", source.Hooks(), facts));
+  }
+  const Tensor host = ReadOnHost(step);
+  const ReleaseGilFor unlocked(host.info().nbytes());
+  return Scan(host.info(), facts);
+}
+
+Destination HandOff::Step::destination() const {
+  return {target->capabilities, shard->device, narrows,
+          route == nullptr || route->imports,
+          route != nullptr && route->imports_source};
+}
+
+nb::list HandOff::Explain() {
+  nb::list plans;
+  for (const Leaf& leaf : leaves_) {
+    nb::list steps;
+    for (size_t i = leaf.first_step; i < leaf.end_step; ++i) {
+      const Step& step = steps_[i];
+      std::vector<std::string> reasons;
+      // The transfers say why a forced copy is not shared.
+      if (!step.is_forced) {
+        reasons = ExplainPlan(step.plan, step.info(), step.destination());
+      }
+      steps.append(nb::make_tuple(step.plan.action, reasons, step.nbytes()));
+    }
+    plans.append(nb::make_tuple(
+        PathOf(leaf), leaf.error ? ToPython(leaf.error) : nb::none(),
+        leaf.tied_to == kNone ? nb::none() : nb::object(nb::int_(leaf.tied_to)),
+        steps));
+  }
+  return plans;
+}
+
+}  // namespace xla_bridge

@@ -1,0 +1,134 @@
+// One tensor on its way out of a framework.
+
+#ifndef PLUGIN_PYTHON_HAND_OFF_SOURCE_H_
+#define PLUGIN_PYTHON_HAND_OFF_SOURCE_H_
+
+#include <nanobind/nanobind.h>
+
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <string>
+#include <utility>
+
+#include "plugin/dlpack/planner.h"
+#include "plugin/dlpack/tensor.h"
+#include "plugin/python/hand_off/ordering.h"
+#include "plugin/streams/release.h"
+
+namespace xla_bridge {
+
+class Target;
+
+// What the executor needs to know of the framework that a tensor comes from.
+struct Lender {
+  explicit Lender(nanobind::object adapter);
+
+  // Whether the planner is told kSmall of such a tensor.
+  bool IsTooSmallToMove(DLDevice device, int64_t nbytes,
+                        const Request& request) const;
+
+  nanobind::object adapter;
+  std::string name;
+  int64_t least_moved_bytes;
+};
+
+// The methods are those of the Python class `Source`, in
+// xla_bridge/frameworks/_source.py, which states their contracts. Each calls
+// that by default. A subclass does natively what its plain tensors need.
+class Source {
+ public:
+  Source(const Lender& lender, nanobind::object value, TensorInfo info)
+      : lender(lender), value(std::move(value)), info(std::move(info)) {}
+  Source(const Source&) = delete;
+  Source& operator=(const Source&) = delete;
+  virtual ~Source() = default;
+
+  // The same tensor as a Python `Source`, which the first call makes.
+  nanobind::handle Hooks();
+  virtual bool is_native() const { return true; }
+
+  // Follows a change that `prepare` or `claim` has made.
+  virtual void Refresh() {}
+
+  // Throws kDevice if the stream that writes it is being captured.
+  virtual void CheckStream(Handshakes& /*handshakes*/) {}
+
+  // `is_lasting` is set for a loan that outlasts the call; see `Source.lend`.
+  virtual Tensor Export(StreamHandle stream, bool is_lasting,
+                        Handshakes& handshakes) = 0;
+  virtual streams::DroppedLoan Reclaim(const Tensor& exported);
+  virtual bool IsAliased();
+  virtual nanobind::object Alias();
+  virtual void Commit() {}
+  virtual void Retire();
+
+  // Does what `Adapter.claim` would. Returns false to leave it to that.
+  virtual bool Claim() { return false; }
+
+  // Calls `on_gone` if it can tell that only one loan still reaches the memory,
+  // with its framework's stream on `gpu`. Dropping the result ends the watch.
+  using OnGone = std::function<void(streams::Stream)>;
+  virtual Owner WatchLender(DLDevice /*gpu*/, const OnGone& /*on_gone*/) {
+    return nullptr;
+  }
+
+  const Lender& lender;
+  const nanobind::object value;
+  TensorInfo info;
+  Reasons facts = 0;
+  bool is_pending = false;
+  bool was_copied = false;
+
+ protected:
+  nanobind::object hooks_;
+};
+
+// A tensor that only its adapter can describe.
+std::unique_ptr<Source> SourceOfHooks(nanobind::object hooks);
+
+// The hand-off that a tensor is described for.
+struct Purpose {
+  const Request& request;
+  // Null if the tensor is described for no hand-off in particular.
+  Target* target = nullptr;
+  // The tensor is going to be handed off, and the caller named no device.
+  bool stays_on_device = false;
+  Handshakes* handshakes = nullptr;
+};
+
+// Describes the plain tensors of one framework with no hook.
+class Describer {
+ public:
+  explicit Describer(nanobind::object adapter) : lender(std::move(adapter)) {}
+  Describer(const Describer&) = delete;
+  Describer& operator=(const Describer&) = delete;
+  virtual ~Describer() = default;
+
+  // Returns null if `value` is not plain, and so is left to its adapter. Throws
+  // if no hand-off could take it. Changes nothing that a program can see.
+  virtual std::unique_ptr<Source> Describe(nanobind::handle value,
+                                           const Purpose& purpose) const = 0;
+
+  const Lender lender;
+};
+
+// The framework's dtype objects, each with the name of its DType.
+class DTypeTable {
+ public:
+  explicit DTypeTable(nanobind::handle dtypes_by_name);
+
+  std::optional<DType> Find(nanobind::handle dtype) const;
+
+ private:
+  nanobind::dict indexes_;
+};
+
+void BindCapsuleSource(nanobind::module_& m);
+void BindJaxSource(nanobind::module_& m);
+void BindNumpySource(nanobind::module_& m);
+void BindTorchSource(nanobind::module_& m);
+
+}  // namespace xla_bridge
+
+#endif  // PLUGIN_PYTHON_HAND_OFF_SOURCE_H_

@@ -1,0 +1,200 @@
+#include "plugin/python/hand_off/target.h"
+
+#include <utility>
+
+#include "plugin/python/hand_off/hooks.h"
+
+namespace nb = nanobind;
+
+namespace xla_bridge {
+namespace {
+
+// Beyond this many, all placements are forgotten: shapes may never repeat.
+constexpr size_t kMostPlacements = 1024;
+
+// What Python sees of a placement that is remembered.
+struct Remembered {
+  std::shared_ptr<const Placement> placement;
+};
+
+std::shared_ptr<const Placement> ToPlacement(nb::handle answer) {
+  auto placement = std::make_shared<Placement>();
+  for (const nb::handle shard : answer.attr("shards")) {
+    std::optional<Block> block;
+    if (const nb::object given = shard.attr("block"); !given.is_none()) {
+      block = {nb::cast<Dims>(given[0]), nb::cast<Dims>(given[1])};
+    }
+    placement->shards.push_back(
+        {shard.attr("source"), nb::cast<DLDevice>(shard.attr("memory")),
+         nb::cast<DLDevice>(shard.attr("device")), std::move(block),
+         shard.attr("target"), IsTrue(shard.attr("is_home"))});
+  }
+  placement->assemble = answer.attr("assemble");
+  return placement;
+}
+
+bool IsPair(nb::handle device) {
+  return PyTuple_CheckExact(device.ptr()) && nb::len(device) == 2 &&
+         PyLong_Check(PyTuple_GetItem(device.ptr(), 0)) &&
+         PyLong_Check(PyTuple_GetItem(device.ptr(), 1));
+}
+
+bool IsHashable(nb::handle object) {
+  return PyType_GetSlot(Py_TYPE(object.ptr()), Py_tp_hash) !=
+         reinterpret_cast<void*>(PyObject_HashNotImplemented);
+}
+
+}  // namespace
+
+Target::Target(const TypeTable& types, nb::object hooks)
+    : types(types),
+      hooks(std::move(hooks)),
+      adapter(this->hooks.attr("adapter")),
+      capabilities(nb::cast<Capabilities>(adapter.attr("capabilities"))),
+      secures_loans(IsTrue(adapter.attr("secures_loans"))),
+      allocator(nb::cast<std::optional<Allocator>>(adapter.attr("allocator"))),
+      holds_wide_(adapter.attr("holds_wide_dtypes")),
+      takes_back_(adapter.attr("has_moved_out")) {}
+
+bool Target::Narrows() const {
+  return !holds_wide_.is_none() && !nb::bool_(holds_wide_());
+}
+
+bool Target::TakesBack(uintptr_t address) const {
+  return !takes_back_.is_none() && IsTrue(takes_back_(address));
+}
+
+nb::object Target::DevicesOfLeaves(nb::handle device, nb::handle tree) {
+  if (IsPlainValue(device) || IsPair(device) ||
+      device_types_.contains(device.type())) {
+    return nb::none();
+  }
+  nb::object devices = CallHook(hooks, "devices_of_leaves", device, tree);
+  if (devices.is_none() && !PyTuple_Check(device.ptr())) {
+    device_types_.add(device.type());
+  }
+  return devices;
+}
+
+std::shared_ptr<const Placement> Target::Place(Source& source,
+                                               nb::handle device,
+                                               const Request& request) {
+  const TensorInfo& info = source.info;
+  const bool is_usual = source.is_native() && IsHashable(device) &&
+                        !(request.donate && TakesBack(info.address()));
+  nb::object key;
+  if (is_usual && device.is_none()) {
+    for (const DefaultPlacement& known : default_placements_) {
+      if (known.lender == &source.lender && known.memory == info.device) {
+        return known.placement;
+      }
+    }
+  } else if (is_usual) {
+    key = nb::make_tuple(device, source.lender.adapter,
+                         static_cast<int32_t>(info.device.device_type),
+                         info.device.device_id);
+    nb::handle known = Lookup(placements_, key);
+    if (known.is_valid() && known.is_none()) {
+      known = Lookup(placements_, nb::make_tuple(key, ToTuple(info.shape)));
+    }
+    if (known.is_valid()) return nb::inst_ptr<Remembered>(known)->placement;
+  }
+
+  const nb::object answer =
+      CallHook(hooks, "place", source.Hooks(), device, Request(request));
+  std::shared_ptr<const Placement> placement = ToPlacement(answer);
+  if (!is_usual || !IsTrue(answer.attr("is_lasting"))) return placement;
+  if (device.is_none()) {
+    default_placements_.push_back({&source.lender, info.device, placement});
+    return placement;
+  }
+  if (placements_.size() >= kMostPlacements) placements_.clear();
+  if (!placement->assemble.is_none()) {
+    placements_[key] = nb::none();
+    key = nb::make_tuple(key, ToTuple(info.shape));
+  }
+  placements_[key] = Remembered{placement};
+  return placement;
+}
+
+Route& Target::RouteOf(DLDevice memory, DLDevice device) {
+  for (Route& route : routes_) {
+    if (route.memory == memory && route.device == device) return route;
+  }
+  const nb::object answer = CallHook(hooks, "imports", memory, device);
+  routes_.push_back(
+      {memory, device, IsTrue(answer[0]), IsTrue(answer[1]), std::nullopt});
+  return routes_.back();
+}
+
+StreamHandle Target::Stream(DLDevice device) {
+  if (device.device_type == kDLCPU) return std::nullopt;
+  for (const StreamGetter& known : streams_) {
+    if (known.device == device) return known.Handle();
+  }
+  streams_.push_back({device, CallHook(hooks, "stream_getter", device)});
+  return streams_.back().Handle();
+}
+
+StreamHandle Target::CheckedStream(DLDevice device, Handshakes& handshakes) {
+  const StreamHandle handle = Stream(device);
+  if (const auto stream = handle ? Orderable(device, handle) : std::nullopt) {
+    handshakes.CheckNotCapturing(*stream);
+  }
+  return handle;
+}
+
+const Route::Adoption& Target::AdoptionOf(Route& route) {
+  if (route.adoption) return *route.adoption;
+  const nb::object answer =
+      CallHook(hooks, "adoption", route.memory, route.device);
+  Route::Adoption adoption{nb::cast<Importer>(answer.attr("importer")), nullptr,
+                           answer.attr("fence"), nullptr};
+  std::vector<StreamGetter> readers;
+  for (const nb::handle reader : answer.attr("readers")) {
+    readers.push_back({nb::cast<DLDevice>(reader[0]), reader[1]});
+  }
+  if (!readers.empty()) {
+    adoption.readers =
+        std::make_shared<std::vector<StreamGetter>>(std::move(readers));
+  }
+  if (const nb::object guarding = answer.attr("guarding");
+      !guarding.is_none()) {
+    adoption.guarding =
+        std::make_shared<Guarding>(nb::cast<Guarding>(guarding));
+  }
+  // Another thread may have been quicker, and be using its answer.
+  if (!route.adoption) route.adoption = std::move(adoption);
+  return *route.adoption;
+}
+
+nb::object Target::Adopt(Tensor tensor, Ownership ownership, Source& source,
+                         std::string_view lender, Route& route,
+                         LoanWatches* watches) {
+  const Route::Adoption& adoption = AdoptionOf(route);
+  const bool is_empty = tensor.info().size() == 0;
+  tensor.set_device(route.device);
+  tensor =
+      EnterInLedger(std::move(tensor), ownership, lender, capabilities.name);
+  if (watches != nullptr) watches->ended = {tensor.owner()};
+  if (!is_empty && adoption.readers != nullptr) {
+    streams::DroppedLoan loan = source.Reclaim(tensor);
+    tensor = OrderRelease(std::move(tensor), adoption.readers, std::move(loan));
+  } else if (!is_empty && !adoption.fence.is_none()) {
+    const nb::object fenced = hook_caller(adoption.fence, std::move(tensor));
+    tensor = nb::cast<const Tensor&>(fenced).View();
+  }
+  if (watches != nullptr) watches->dropped = {tensor.owner()};
+  if (is_empty || ownership != Ownership::kLoan ||
+      adoption.guarding == nullptr) {
+    return adoption.importer.adopt(std::move(tensor), ownership, &source);
+  }
+  return AdoptGuarded(
+      std::move(tensor), source, adoption.guarding, [&](Tensor held) {
+        return adoption.importer.adopt(std::move(held), ownership, &source);
+      });
+}
+
+void BindPlacement(nb::module_& m) { nb::class_<Remembered>(m, "_Placement"); }
+
+}  // namespace xla_bridge

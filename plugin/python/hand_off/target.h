@@ -1,0 +1,139 @@
+// A framework, or a capsule's consumer, as the target of hand-offs. It asks
+// Python once about each device and each placement, and remembers the answers.
+
+#ifndef PLUGIN_PYTHON_HAND_OFF_TARGET_H_
+#define PLUGIN_PYTHON_HAND_OFF_TARGET_H_
+
+#include <nanobind/nanobind.h>
+
+#include <deque>
+#include <memory>
+#include <optional>
+#include <unordered_set>
+#include <vector>
+
+#include "plugin/dlpack/planner.h"
+#include "plugin/python/hand_off/guards.h"
+#include "plugin/python/hand_off/importer.h"
+#include "plugin/python/hand_off/ordering.h"
+#include "plugin/python/hand_off/source.h"
+#include "plugin/python/hand_off/tree.h"
+
+namespace xla_bridge {
+
+// A part of a tensor.
+struct Block {
+  Dims starts;
+  Dims extents;
+};
+
+// A source, or a block of it, for one device.
+struct TargetShard {
+  nanobind::object source;  // A Python `Source`, or None for the leaf's own.
+  DLDevice memory;          // What the source's memory is called there.
+  DLDevice device;
+  std::optional<Block> block;
+  nanobind::object target;  // A `Target`, or None for the hand-off's own.
+  bool is_home;             // The source is the target's own, and may stay.
+};
+
+// The shards of one result.
+struct Placement {
+  std::vector<TargetShard> shards;
+  nanobind::object assemble;  // From their results to the whole, or None.
+};
+
+// How a target takes the memory of one device onto a device of its own.
+struct Route {
+  DLDevice memory;
+  DLDevice device;
+  bool imports;
+  bool imports_source;
+
+  // Learning the rest may run work on the device, which a plan must not.
+  struct Adoption {
+    Importer importer;
+    Readers readers;         // Null unless streams order the end of a loan.
+    nanobind::object fence;  // Or else None, or what ends it on a thread.
+    std::shared_ptr<const Guarding> guarding;  // It may be null.
+  };
+  std::optional<Adoption> adoption;
+};
+
+// Sees whether any view of a tensor is left, without being one.
+struct Watch {
+  std::weak_ptr<void> owner;
+};
+
+// For `borrow`: when the target lets go of a loan, and when the lender may
+// reuse the memory.
+struct LoanWatches {
+  Watch dropped;
+  Watch ended;
+};
+
+class Target {
+ public:
+  // `hooks` is a `TargetHooks`; see xla_bridge/_hand_off/hooks.py.
+  Target(const TypeTable& types, nanobind::object hooks);
+
+  // Whether it cannot hold 64-bit dtypes just now.
+  bool Narrows() const;
+
+  // Whether the memory at `address` moved out of it, and can become its own
+  // tensor again.
+  bool TakesBack(uintptr_t address) const;
+
+  // The `device` argument of each leaf of `tree`, or None if it is one for all.
+  nanobind::object DevicesOfLeaves(nanobind::handle device,
+                                   nanobind::handle tree);
+
+  std::shared_ptr<const Placement> Place(Source& source,
+                                         nanobind::handle device,
+                                         const Request& request);
+
+  Route& RouteOf(DLDevice memory, DLDevice device);
+
+  // The stream on which it will use a tensor on `device`.
+  StreamHandle Stream(DLDevice device);
+  // The same, but throws kDevice if that is being captured.
+  StreamHandle CheckedStream(DLDevice device, Handshakes& handshakes);
+
+  // Returns its view of `tensor`, which `source` exported or was copied to. The
+  // ledger lists the view, whose end on a GPU is ordered after its readers.
+  nanobind::object Adopt(Tensor tensor, Ownership ownership, Source& source,
+                         std::string_view lender, Route& route,
+                         LoanWatches* watches = nullptr);
+
+  const TypeTable& types;
+  const nanobind::object hooks;
+  const nanobind::object adapter;
+  const Capabilities capabilities;
+  const bool secures_loans;
+  const std::optional<Allocator> allocator;
+
+ private:
+  struct DefaultPlacement {
+    const Lender* lender;
+    DLDevice memory;
+    std::shared_ptr<const Placement> placement;
+  };
+
+  const Route::Adoption& AdoptionOf(Route& route);
+
+  nanobind::object holds_wide_;
+  nanobind::object takes_back_;
+  // A hook may make another hand-off, so these two never move their items.
+  std::deque<Route> routes_;
+  std::deque<StreamGetter> streams_;
+  std::vector<DefaultPlacement> default_placements_;
+  // By device argument, lender and memory, and then by shape if that matters.
+  nanobind::dict placements_;
+  nanobind::set device_types_;  // Whose instances are no trees of devices.
+};
+
+void BindPlacement(nanobind::module_& m);
+
+}  // namespace xla_bridge
+
+#endif  // PLUGIN_PYTHON_HAND_OFF_TARGET_H_

@@ -1,0 +1,132 @@
+#include "plugin/python/hand_off/tree.h"
+
+#include "plugin/dlpack/error.h"
+#include "plugin/python/casters.h"
+#include "plugin/python/hand_off/source.h"
+
+namespace nb = nanobind;
+
+namespace xla_bridge {
+namespace {
+
+// Fields of what `open_node` returns.
+constexpr int kChildren = 0;
+constexpr int kLabels = 1;
+constexpr int kRebuild = 2;
+
+nb::object Checked(PyObject* created) {
+  if (created == nullptr) throw nb::python_error();
+  return nb::steal(created);
+}
+
+}  // namespace
+
+void TypeTable::Add(nb::object type, nb::object describer) {
+  PyObject* const key = type.ptr();
+  const auto* native =
+      describer.is_none() ? nullptr : nb::cast<const Describer*>(describer);
+  rows_.try_emplace(key, Row{std::move(type), std::move(describer), native});
+}
+
+const TypeTable::Row* TypeTable::Find(nb::handle object) const {
+  const auto row = rows_.find(object.type().ptr());
+  return row == rows_.end() ? nullptr : &row->second;
+}
+
+bool IsPlainValue(nb::handle object) {
+  PyObject* const value = object.ptr();
+  return object.is_none() || PyLong_CheckExact(value) ||
+         PyFloat_CheckExact(value) || PyBool_Check(value) ||
+         PyUnicode_CheckExact(value) || PyBytes_CheckExact(value);
+}
+
+Tree::Tree(nb::handle root, const TypeTable& types) { Add(root, types, 0); }
+
+void Tree::Add(nb::handle object, const TypeTable& types, int depth) {
+  if (depth > kMaxDepth) {
+    throw nb::value_error(
+        StrCat("The tree is cyclic, or nested more than ", kMaxDepth, " deep.")
+            .c_str());
+  }
+  Node node{Kind::kLeaf, 0, {}};
+  nb::object children;  // A snapshot: `open_node` runs arbitrary code.
+  if (PyDict_CheckExact(object.ptr())) {
+    node.kind = Kind::kDict;
+    node.detail = Checked(PyDict_Keys(object.ptr()));
+    children = Checked(PyDict_Values(object.ptr()));
+  } else if (PyList_CheckExact(object.ptr())) {
+    node.kind = Kind::kList;
+    children = Checked(PyList_AsTuple(object.ptr()));
+  } else if (PyTuple_CheckExact(object.ptr())) {
+    node.kind = Kind::kTuple;
+    children = nb::borrow(object);
+  } else if (types.Find(object) == nullptr && !IsPlainValue(object)) {
+    if (nb::object opened = types.Open(object); !opened.is_none()) {
+      node.kind = Kind::kOther;
+      children = opened[kChildren];
+      node.detail = std::move(opened);
+    }
+  }
+  if (node.kind == Kind::kLeaf) {
+    nodes_.push_back(std::move(node));
+    leaves_.push_back(nb::borrow(object));
+    return;
+  }
+  const size_t index = nodes_.size();
+  nodes_.push_back(std::move(node));
+  for (const nb::handle child : children) {
+    ++nodes_[index].arity;
+    Add(child, types, depth + 1);
+  }
+}
+
+nb::object Tree::Rebuild(const std::vector<nb::object>& leaves) const {
+  if (leaves.size() != leaves_.size()) {
+    throw nb::value_error("The tree has another number of leaves.");
+  }
+  Cursor at;
+  return Build(leaves, at);
+}
+
+nb::object Tree::Build(const std::vector<nb::object>& leaves,
+                       Cursor& at) const {
+  const Node& node = nodes_[at.node++];
+  if (node.kind == Kind::kLeaf) return leaves[at.leaf++];
+  if (node.kind == Kind::kDict) {
+    nb::dict dict;
+    for (const nb::handle key : nb::borrow<nb::list>(node.detail)) {
+      dict[key] = Build(leaves, at);
+    }
+    return dict;
+  }
+  nb::list children;
+  for (size_t i = 0; i < node.arity; ++i) children.append(Build(leaves, at));
+  if (node.kind == Kind::kList) return children;
+  if (node.kind == Kind::kTuple) return nb::tuple(children);
+  return node.detail[kRebuild](children);
+}
+
+std::vector<std::string> Tree::Paths() const {
+  std::vector<std::string> paths;
+  size_t at = 0;
+  AddPaths("", at, paths);
+  return paths;
+}
+
+void Tree::AddPaths(const std::string& prefix, size_t& at,
+                    std::vector<std::string>& paths) const {
+  const Node& node = nodes_[at++];
+  if (node.kind == Kind::kLeaf) return paths.push_back(prefix);
+  const nb::object labels =
+      node.kind == Kind::kOther ? node.detail[kLabels]() : nb::object();
+  for (size_t i = 0; i < node.arity; ++i) {
+    const std::string label =
+        node.kind == Kind::kOther ? nb::cast<std::string>(labels[i])
+        : node.kind == Kind::kDict
+            ? "[" + nb::cast<std::string>(nb::repr(node.detail[i])) + "]"
+            : "[" + std::to_string(i) + "]";
+    AddPaths(prefix + label, at, paths);
+  }
+}
+
+}  // namespace xla_bridge

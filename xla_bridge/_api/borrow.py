@@ -1,0 +1,172 @@
+"""Loans that end with a `with` block."""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import time
+from collections.abc import Iterator
+from typing import Any
+
+from xla_bridge import _core, frameworks
+from xla_bridge._errors import LoanError
+from xla_bridge._hand_off import device_copies, trees
+from xla_bridge._hand_off.targets import TARGETS
+from xla_bridge._hand_off.uncompiled import uncompiled
+from xla_bridge.frameworks import _streams
+from xla_bridge.frameworks._dlpack import Device
+from xla_bridge.frameworks._source import Source, buffers_of, ledger_entries
+
+# How many bytes of a loan are compared to catch a write that no framework counted.
+_SAMPLED_BYTES = 512
+# Most loans end within microseconds. One that takes this long may be held by a reference cycle.
+_COLLECT_AFTER_SECONDS = 1.0
+_LONGEST_NAP_SECONDS = 1e-3
+
+
+def _fingerprint(source: Source) -> tuple[int | None, bytes]:
+    sample = b""
+    for each in buffers_of(source):
+        if _core.host_can_read(each.info.device):
+            memory = memoryview(device_copies.read(each))
+            # An odd step visits every byte position of an element.
+            sample += bytes(memory[:: len(memory) // _SAMPLED_BYTES | 1])
+    return source.version(), sample
+
+
+class _Loan:
+    """The shared memory of one leaf."""
+
+    def __init__(self, path: str, source: Source, watches: list[_core.LoanWatches]) -> None:
+        self.subject = trees.subject(path)
+        self._source = source
+        self._devices = [device for device, _, _ in watches]
+        # Where streams can wait for streams, the loan is over as soon as JAX has let go of it.
+        self._watches = [
+            dropped if self._streams(device) else ended for device, dropped, ended in watches
+        ]
+        self._fingerprint = _fingerprint(source)
+
+    def _streams(self, memory: Device) -> tuple[_streams.Stream, _streams.Stream] | None:
+        """The streams on which the source and JAX now work, if both are known."""
+        if _core.host_can_read(memory):
+            return None
+        device = _streams.device_of(memory)
+        writer, reader = (
+            a.work_stream(device) for a in (self._source.adapter, frameworks.named("jax"))
+        )
+        return (writer, reader) if writer and reader else None
+
+    def order_after_readers(self) -> None:
+        """Makes the source's stream wait for JAX's."""
+        for streams in filter(None, map(self._streams, self._devices)):
+            _core.order(*streams)
+
+    def was_written(self) -> bool:
+        return _fingerprint(self._source) != self._fingerprint
+
+    def has_ended(self) -> bool:
+        return all(watch.ended for watch in self._watches)
+
+    def lent_on_to(self) -> list[str]:
+        """The frameworks that hold a loan which JAX made of this memory."""
+        entries = ledger_entries(self._source)
+        return [e.borrower for e in entries if e.lender == "jax" and e.ownership == "loan"]
+
+
+class _Block:
+    """The arrays of one `borrow`, and the loans under them."""
+
+    @uncompiled
+    @_streams.keeping_current_device
+    def __init__(self, tree: Any, device: Any) -> None:
+        self.arrays, leaves = TARGETS["jax"].borrow(tree, device)
+        # A leaf that was a JAX array already is still the caller's.
+        self._made = [array for _, _, array, is_alias, _ in leaves if not is_alias]
+        self._loans = [
+            _Loan(path, source, watches) for path, source, _, _, watches in leaves if watches
+        ]
+
+    @uncompiled
+    @_streams.keeping_current_device
+    def close(self, timeout: float) -> LoanError | None:
+        for array in self._made:
+            array.delete()
+        error = self._wait(timeout)
+        for loan in self._loans:
+            loan.order_after_readers()
+        if written := [loan.subject for loan in self._loans if loan.was_written()]:
+            return LoanError(
+                f"The source of {', '.join(written)} was written inside the borrow block, so JAX "
+                "may have read either version. Refill it only after the block."
+            )
+        return error
+
+    def _wait(self, timeout: float) -> LoanError | None:
+        start = time.monotonic()
+        nap = 1e-5
+        collected = False
+        live = self._loans
+        while True:
+            live = [loan for loan in live if not loan.has_ended()]
+            if not live:
+                return None
+            waited = time.monotonic() - start
+            error = self._surviving_view(live) or (
+                _overdue(live, timeout) if waited >= timeout else None
+            )
+            if error is not None and collected:
+                return error
+            if not collected and (error is not None or waited >= _COLLECT_AFTER_SECONDS):
+                gc.collect()
+                collected = True
+                continue
+            time.sleep(nap)
+            nap = min(2 * nap, _LONGEST_NAP_SECONDS)
+
+    @staticmethod
+    def _surviving_view(live: list[_Loan]) -> LoanError | None:
+        for loan in live:
+            if borrowers := loan.lent_on_to():
+                return LoanError(
+                    f"A {borrowers[0]} view of {loan.subject} outlives the borrow block. Drop it "
+                    "inside the block, or make it with copy=True."
+                )
+        return None
+
+
+def _overdue(live: list[_Loan], timeout: float) -> LoanError:
+    return LoanError(
+        f"JAX still holds {', '.join(loan.subject for loan in live)} {timeout:g} s after the "
+        "borrow block. Either a view such as np.asarray(array) outlives the block and should be "
+        "a copy, or queued work needs a longer timeout."
+    )
+
+
+@contextlib.contextmanager
+def borrow(tree: Any, *, device: Any = None, timeout: float = 60.0) -> Iterator[Any]:
+    """Lends `tree` to JAX for a block, after which its memory may be refilled.
+
+        with xb.borrow(buffer) as batch:
+            params = step(params, batch)
+        buffer.copy_(next_batch)
+
+    Inside the block this is `to_jax`. On the way out it deletes the arrays and waits for the
+    work that reads them. On a CUDA GPU it is the source's current stream that waits, not the host.
+
+    Raises:
+        LoanError: The source was written inside the block, a view of an array outlives it, or JAX
+            still holds the memory after `timeout` seconds. If the body raised, its exception goes
+            on instead, with a note.
+    """
+    if not timeout >= 0:
+        raise ValueError(f"timeout must be a number of seconds, got {timeout!r}.")
+    block = _Block(tree, device)
+    try:
+        yield block.arrays
+    except BaseException as raised:
+        if (error := block.close(timeout)) is not None:
+            raised.add_note(str(error))
+        raise
+    if (error := block.close(timeout)) is not None:
+        raise error

@@ -1,0 +1,77 @@
+"""Calls across frameworks. The work is in `_gradients`, which imports both of them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from xla_bridge._hand_off.uncompiled import uncompiled
+
+if TYPE_CHECKING:
+    import torch
+
+    from xla_bridge._gradients.torch_in_jax.wrapper import WrappedTorch
+
+
+def wrap_torch(fn: Callable[..., Any], *, result_shape: Any = None) -> WrappedTorch:
+    """Returns a torch function or `nn.Module` as a JAX function.
+
+        encode = xb.wrap_torch(model)
+        grads = jax.grad(lambda p: encode.apply(p, x).sum())(params)
+
+    It has derivatives of any order and mode, and works under every transformation but `export`.
+    Arguments and results are trees. Arrays reach `fn` as tensors, and any other leaf is static.
+
+    For a module, `apply(params, *args, **kwargs)` uses a dict from parameter names to arrays in
+    place of the module's own. `pure(params, state, key, *args, **kwargs)` also takes and returns
+    the buffers, and draws from a JAX key.
+
+    Args:
+        fn: The function or module.
+        result_shape: A pytree of objects with a `shape` and a `dtype`, or a function that makes it
+            from the arguments, in which each array is a `jax.ShapeDtypeStruct`. By default `fn` is
+            run on tensors without data, or on zeros if that fails.
+    """
+    from xla_bridge._gradients.torch_in_jax.wrapper import WrappedTorch
+
+    return WrappedTorch(fn, result_shape)
+
+
+@uncompiled
+def wrap_jax(fn: Callable[..., Any]) -> Callable[..., Any]:
+    """Returns a JAX function as a function of torch or torch_xla tensors, with autograd.
+
+        loss = xb.wrap_jax(jax_loss)(logits, labels)
+        loss.backward()
+
+    Both passes are compiled. Derivatives of any order and mode work, as do `torch.func`,
+    `torch.compile` and `torch.export`, and on torch_xla the call joins the lazy graph. Arguments
+    and results are trees. Tensors reach `fn` as JAX arrays over the same memory, JAX and NumPy
+    arrays as constants of the call, and any other leaf is static. With a float64 or complex128
+    tensor among the arguments, `fn` runs in x64 mode.
+    """
+    from xla_bridge._gradients.jax_in_torch import WrappedJax
+
+    return WrappedJax(fn)
+
+
+# A pickled wrapper names one of these functions, and must outlast a move of it.
+wrap_torch.__module__ = wrap_jax.__module__ = "xla_bridge"
+
+
+def wrap_jax_module(model: Any, params: Any = None) -> torch.nn.Module:
+    """Returns a JAX model as an `nn.Module`, whose parameters and buffers are copies of its arrays.
+
+        module = xb.wrap_jax_module(nnx_or_equinox_model)
+        module = xb.wrap_jax_module(linen_model.apply, variables)
+        optimizer = torch.optim.Adam(module.parameters())
+
+    Each call updates running statistics and PRNG state, and `train()` and `eval()` reach the model.
+
+    Args:
+        model: A callable pytree, or a pure function whose first argument is `params`.
+        params: The function's parameters, or the `eqx.nn.State` of an Equinox model that has one.
+    """
+    from xla_bridge._gradients.jax_modules import JaxModule
+
+    return JaxModule(model, params)

@@ -1,0 +1,1 @@
+"""What the `xla-bridge` command finds out about an installation."""

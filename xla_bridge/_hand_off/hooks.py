@@ -1,0 +1,166 @@
+"""What the executor asks of Python for one target. See plugin/python/hand_off/hooks.h."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from xla_bridge import _core, frameworks
+from xla_bridge._errors import (
+    CopyRequiredError,
+    DeviceError,
+    InvalidTensorError,
+    NarrowingError,
+)
+from xla_bridge._hand_off import device_argument, device_copies, moves, placement, trees
+from xla_bridge.frameworks import _fences
+from xla_bridge.frameworks._adapter import Adapter
+from xla_bridge.frameworks._dlpack import Block, Device
+from xla_bridge.frameworks._source import Source
+
+_RAISED_AS_CLAUSES = (CopyRequiredError, DeviceError, InvalidTensorError, NarrowingError)
+
+
+class _Shard(NamedTuple):
+    """A `TargetShard` of plugin/python/hand_off/target.h."""
+
+    source: Source | None
+    memory: Device
+    device: Device
+    block: Block | None
+    target: _core.Target | None
+    is_home: bool
+
+
+class _Placement(NamedTuple):
+    """`is_lasting` says that it holds for any plain tensor of this framework, memory and shape."""
+
+    shards: list[_Shard]
+    assemble: Callable[[list[Any]], Any] | None
+    is_lasting: bool
+
+
+class _Adoption(NamedTuple):
+    """A `Route::Adoption` of plugin/python/hand_off/target.h."""
+
+    importer: _core.Importer
+    readers: list[tuple[Device, Any]]
+    fence: Callable[[_core.Tensor], _core.Tensor] | None
+    guarding: _core.Guarding | None
+
+
+def _by_adapter(sources: list[Source]) -> dict[Adapter, list[Source]]:
+    groups: dict[Adapter, list[Source]] = {}
+    for source in dict.fromkeys(sources):
+        groups.setdefault(source.adapter, []).append(source)
+    return groups
+
+
+class TargetHooks:
+    """The hooks, in the order of the executor's steps.
+
+    Args:
+        target_of: Returns the executor's target for a variant of `adapter`.
+    """
+
+    def __init__(self, adapter: Adapter, target_of: Callable[[Adapter], _core.Target]) -> None:
+        self.adapter = adapter
+        self._target_of = target_of
+
+    # Describing.
+
+    def describe(self, value: Any) -> Source | None:
+        """Returns None for a leaf that passes through."""
+        owner = frameworks.owner_of(value)
+        if owner is None or (owner is self.adapter and owner.is_traced(value)):
+            return None
+        return owner.describe(value, self.adapter.checked_stream)
+
+    def prepare(self, sources: list[Source]) -> None:
+        for owner, group in _by_adapter(sources).items():
+            owner.prepare(group)
+
+    def find_aliases(self, sources: list[Source]) -> None:
+        for owner, group in _by_adapter(sources).items():
+            owner.find_aliases(group)
+
+    # Placing and planning.
+
+    def devices_of_leaves(self, device: Any, tree: Any) -> list[Any] | None:
+        if device_argument.is_pair(device) or not trees.open_node(device):
+            return None
+        return trees.broadcast_prefix(device, tree, device_argument.is_pair)
+
+    def place(self, source: Source, device: Any, request: _core.Request) -> _Placement:
+        placed = placement.place(self.adapter, source, device, request)
+        shards = []
+        for part, where, block, variant in placed.shards:
+            target = variant or self.adapter
+            shards.append(
+                _Shard(
+                    None if part is source else part,
+                    part.seen_from(where),
+                    where,
+                    block,
+                    None if target is self.adapter else self._target_of(target),
+                    target.is_home_of(part) and block is None and where == part.info.device,
+                )
+            )
+        is_lasting = placement.is_lasting(self.adapter, source, device, placed)
+        return _Placement(shards, placed.assemble, is_lasting)
+
+    def imports(self, memory: Device, device: Device) -> tuple[bool, bool]:
+        """Whether the target can view foreign memory on `device`, and also where it lies now."""
+        target = self.adapter
+        is_peer = memory[0] == device[0] and not _core.host_can_read(memory)
+        return (
+            target.imports(device),
+            is_peer and memory in target.devices() and target.imports(memory),
+        )
+
+    def stream_getter(self, device: Device) -> Any:
+        return self.adapter.streams(device)[0]
+
+    scan = staticmethod(device_copies.scan)
+
+    # Acting.
+
+    def claim(self, sources: list[Source]) -> None:
+        for owner, group in _by_adapter(sources).items():
+            owner.claim(group)
+
+    def adoption(self, memory: Device, device: Device) -> _Adoption:
+        target = self.adapter
+        readers = target.readers(memory, device)
+        is_ordered = not readers or target.work_stream(readers[0]) is not None
+        return _Adoption(
+            target.importer(device),
+            [(reader, target.streams(reader)[1]) for reader in readers if is_ordered],
+            None if is_ordered else functools.partial(_fences.fenced, target, memory, device),
+            target.guarding(device),
+        )
+
+    read = staticmethod(device_copies.read)
+    on_device = staticmethod(device_copies.on_device)
+
+    def duplicate(self, source: Source, home: Device, device: Device) -> Any:
+        return device_copies.duplicate(self.adapter, source, home, device)
+
+    # Failing.
+
+    subject = staticmethod(trees.subject)
+    salvage = staticmethod(moves.salvage)
+
+    def located(self, error: BaseException, path: str) -> BaseException:
+        """Returns what to raise for the leaf at `path`.
+
+        A clause becomes a sentence. Any other error stays the same object, and gains a note.
+        """
+        subject = trees.subject(path)
+        if isinstance(error, _RAISED_AS_CLAUSES) and not hasattr(error, "_path"):
+            error.args = (f"Cannot hand off {subject}: {error}.",)
+            vars(error)["_path"] = path
+        elif path:
+            error.add_note(f"Raised while handing off {subject}.")
+        return error

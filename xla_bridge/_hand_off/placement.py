@@ -1,0 +1,47 @@
+"""Where a tensor goes: the one place that turns a `device` argument into shards on devices."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from xla_bridge import _core
+from xla_bridge._hand_off import device_argument
+from xla_bridge.frameworks._adapter import Adapter, Placement, TargetShard
+from xla_bridge.frameworks._blocks import shard_for
+from xla_bridge.frameworks._dlpack import CPU
+from xla_bridge.frameworks._source import Source
+
+
+class Placer:
+    """A `device` argument with which our own functions place a source themselves."""
+
+    def __init__(self, place: Callable[[Source], Placement]) -> None:
+        self.place = place
+
+
+def place(target: Adapter, source: Source, device: Any, request: _core.Request) -> Placement:
+    if isinstance(device, Placer):
+        return device.place(source)
+    if (spread := target.arrange(source, device, request)) is not None:
+        return spread
+    info = source.info
+    wanted = None if device is None else device_argument.resolve(device, target, info.device)
+    if wanted is None and target.is_home_of(source):
+        return Placement([TargetShard(source, info.device)])
+    whole = (0,) * len(info.shape), info.shape
+    memory = info.device if wanted is None else source.seen_from(wanted)
+    return Placement([shard_for(source, whole, target.place(memory, wanted))])
+
+
+def is_lasting(target: Adapter, source: Source, device: Any, placement: Placement) -> bool:
+    """Whether `place` would give the same for any plain tensor of that memory and shape.
+
+    The way to another accelerator may depend on which one is current, or on pinned memory.
+    """
+    return (
+        target.places_alike
+        and not isinstance(device, Placer)
+        and not device_argument.follows_torch_xla(device)
+        and all(s.device[0] == CPU or s.device == source.info.device for s in placement.shards)
+    )
