@@ -8,23 +8,32 @@ import jax.numpy as jnp
 import torch
 
 import xla_bridge as xb
-from benchmarks.measure import Case
+from benchmarks.measure import Case, alone_and_in_a_tree
+
+
+def loans(label: str) -> Iterator[Case]:
+    """Yields the loans of 4 KB tensors each way, alone and in a tree. Each includes the drop."""
+    yield from alone_and_in_a_tree(
+        f"{label}: torch to JAX",
+        lambda: torch.ones(1024, device="cuda"),
+        lambda t: xb.to_jax(t),
+        ("jax.dlpack", lambda t: jax.dlpack.from_dlpack(t)),
+        3,
+    )
+    yield from alone_and_in_a_tree(
+        f"{label}: JAX to torch",
+        lambda: (jnp.ones(1024) + 1).block_until_ready(),
+        lambda a: xb.to_torch(a),
+        ("torch.from_dlpack", lambda a: torch.from_dlpack(a)),
+        1.5,
+    )
 
 
 def cases() -> Iterator[Case]:
     if not torch.cuda.is_available() or jax.default_backend() != "gpu":
         return
+    yield from loans("GPU")
     tensor, array = torch.ones(1024, device="cuda"), jnp.ones(1024)
-    yield Case(
-        "GPU: torch to JAX, 4 KB",
-        lambda: xb.to_jax(tensor),
-        {"jax.dlpack": lambda: jax.dlpack.from_dlpack(tensor)},
-    )
-    yield Case(
-        "GPU: JAX to torch, 4 KB",
-        lambda: xb.to_torch(array),
-        {"torch.from_dlpack": lambda: torch.from_dlpack(array)},
-    )
     yield Case(
         "GPU: snapshot, torch to JAX, 4 KB",
         lambda: xb.to_jax(tensor, copy=True),

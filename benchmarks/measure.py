@@ -1,11 +1,15 @@
 """How a comparison is timed."""
 
 import dataclasses
+import functools
 import gc
 import statistics
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
 
 Work = Callable[..., object]
 
@@ -33,6 +37,35 @@ class Case:
     target: float | None = None
     floor: Work | None = None
     prepare: Work | None = None
+
+
+def alone_and_in_a_tree(
+    name: str,
+    make: Callable[[], Any],
+    ours: Callable[[Any], Any],
+    peer: tuple[str, Callable[[Any], Any]],
+    target: float | None,
+    *,
+    consumes: bool = False,
+    takes_trees: tuple[bool, bool] = (True, False),
+) -> Iterator[Case]:
+    """Yields the two cases of one route. If it `consumes` its input, each call gets a new one."""
+
+    def tree() -> dict[str, Any]:
+        return {f"leaf{i}": make() for i in range(100)}
+
+    over_a_tree = [
+        side if takes else functools.partial(jax.tree.map, side)
+        for side, takes in zip((ours, peer[1]), takes_trees, strict=True)
+    ]
+    forms = (name, make, ours, peer[1], target), (f"{name}, 100 leaves", tree, *over_a_tree, None)
+    for title, new, our_side, their_side, aim in forms:
+        if consumes:
+            yield Case(title, our_side, {peer[0]: their_side}, aim, prepare=new)
+        else:
+            given = new()
+            sides = functools.partial(our_side, given), functools.partial(their_side, given)
+            yield Case(title, sides[0], {peer[0]: sides[1]}, aim)
 
 
 @dataclasses.dataclass

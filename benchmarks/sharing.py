@@ -32,8 +32,17 @@ def _single_tensors() -> Iterator[Case]:
         "torch to JAX, 4 KB",
         lambda: xb.to_jax(tensor),
         {"jax.dlpack": lambda: jax.dlpack.from_dlpack(tensor)},
-        target=10,
         floor=lambda: _jax.dlpack_managed_tensor_to_buffer(torch.to_dlpack(tensor), CPU, None),
+    )
+    yield Case(
+        "torch to JAX, 4 KB, beside jaxlib",
+        lambda: xb.to_jax(tensor),
+        {
+            "the bare import": lambda: _jax.dlpack_managed_tensor_to_buffer(
+                torch.to_dlpack(tensor), CPU, None
+            )
+        },
+        target=0.83,  # At most 1.2 times the peer's time.
     )
     yield Case(
         "torch to JAX, 4 KB, fresh tensors",
@@ -46,7 +55,6 @@ def _single_tensors() -> Iterator[Case]:
         "NumPy to JAX, 4 KB",
         lambda: xb.to_jax(aligned),
         {"jax.dlpack": lambda: jax.dlpack.from_dlpack(aligned)},
-        target=10,
         floor=lambda: _jax.dlpack_managed_tensor_to_buffer(aligned.__dlpack__(), CPU, None),
     )
     misaligned = np.ones(1040, np.float32)
@@ -122,14 +130,12 @@ def _trees(name: str, tensors: Any) -> Iterator[Case]:
         f"{name} to JAX",
         lambda: xb.to_jax(tensors),
         {"tree.map of stock": lambda: jax.tree.map(jax.dlpack.from_dlpack, tensors)},
-        target=10,
         floor=lambda: list(map(_bare_in, flat_tensors)),
     )
     yield Case(
         f"{name} to torch",
         lambda: xb.to_torch(arrays),
         {"tree.map of stock": lambda: jax.tree.map(torch.from_dlpack, arrays)},
-        target=3,
         floor=lambda: list(map(_bare_out, flat_arrays)),
     )
 

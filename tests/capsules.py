@@ -122,3 +122,19 @@ def call_on_native_thread(function, argument):
     thread = c.c_ulong()
     assert libc.pthread_create(c.byref(thread), None, function, c.c_void_p(argument)) == 0
     assert libc.pthread_join(thread, None) == 0
+
+
+def allocate_by_exchange(cls, shape):
+    """Makes a float32 instance of `cls` as a kernel library would, through its C exchange API."""
+    table = _get_pointer(cls.__dlpack_c_exchange_api__, b"dlpack_exchange_api")
+    # The functions follow a version and a pointer.
+    allocate, _, to_object = (c.c_void_p * 3).from_address(table + 16)
+    prototype, managed, result = Legacy().tensor, c.c_void_p(), c.py_object()
+    prototype.device_type, prototype.code, prototype.bits, prototype.lanes = 1, 2, 32, 1
+    prototype.ndim, prototype.shape = len(shape), (dims := _dims(shape))
+    status = c.CFUNCTYPE(c.c_int, *[c.c_void_p] * 4)(allocate)
+    assert status(c.addressof(prototype), c.addressof(managed), None, None) == 0, dims
+    assert (
+        c.PYFUNCTYPE(c.c_int, c.c_void_p, c.c_void_p)(to_object)(managed, c.addressof(result)) == 0
+    )
+    return result.value

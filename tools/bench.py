@@ -5,12 +5,13 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
-from tools import environments, matrix
+from tools import cuda, environments, matrix
 from tools.process import ROOT, UnsupportedMachineError, Word, say
 
 # Module in benchmarks/ -> environment.
 SUITES = {
     "sharing": "main",
+    "routes": "main",
     "copies": "main",
     "snapshots": "newest",
     "loading": "main",
@@ -20,19 +21,22 @@ SUITES = {
     "calls": "main",
     "wrap_jax": "main",
     "memory": "main",
+    "simulated_gpu": "cuda",
 }
 
 
 def _run_suite(suite: str, figures: Path) -> None:
     home = environments.prefix(SUITES[suite])
+    arguments: list[Word] = ["-m", "benchmarks", suite, "--append", figures]
+    if SUITES[suite] == "cuda":
+        cuda.run_python(*arguments)
+        return
     variables: dict[str, Word] = {
         "JAX_NUM_CPU_DEVICES": "8" if suite == "shards" else "1",
         "LD_LIBRARY_PATH": home / "lib",  # For torch_xla's libpython.
         "PATH": f"{home / 'bin'}{os.pathsep}{os.environ['PATH']}",  # wrap-torch2jax runs ninja.
     }
-    matrix.run_python(
-        SUITES[suite], "-m", "benchmarks", suite, "--append", figures, variables=variables
-    )
+    matrix.run_python(SUITES[suite], *arguments, variables=variables)
 
 
 def run_suites(suites: Sequence[str], *, write_docs: bool) -> None:

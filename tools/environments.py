@@ -19,7 +19,7 @@ NANOBIND_BACKEND = tuple(each for each in _RUN_TIME if each.startswith("nanobind
 _PJRT_PLUGIN = "xla-cpu-pjrt==0.0.1; platform_machine == 'x86_64'"
 _TESTS = (*_RUN_TIME, "pytest", "absl-py", "hypothesis", _PJRT_PLUGIN)
 _SUITE = (*_TESTS, "scikit-learn", "optax", "safetensors", "jax2torch")
-MODEL_LIBRARIES = ("flax", "equinox", "diffrax", "transformers")
+MODEL_LIBRARIES = ("flax", "equinox", "diffrax", "transformers", "tensordict", "gymnasium")
 _BENCHMARKS = ("wrap-torch2jax", "ninja")
 _CUDA_HEADERS = ("nvidia-cuda-runtime==13.0.96", "nvidia-cuda-crt==13.0.88")
 
@@ -38,7 +38,7 @@ ENVIRONMENTS = {
     "build": Environment(pip=(*_BUILD, "build", "py-rattler>=0.30,<0.31", _PJRT_PLUGIN)),
     "bazel": Environment(conda=(f"bazel=={bazel.VERSION}", "buildifier")),
     "main": Environment(
-        pip=(*_SUITE, "torch==2.13.0", *MODEL_LIBRARIES, *_BENCHMARKS),
+        pip=(*_SUITE, "torch==2.13.0", *MODEL_LIBRARIES, "array-api-compat", *_BENCHMARKS),
     ),
     # Pinned, so that a new release cannot fail a commit that passed.
     "lint": Environment(
@@ -51,7 +51,7 @@ ENVIRONMENTS = {
     "python3.13": Environment(conda=("python=3.13",)),
     "oldest": Environment(
         conda=("python=3.12", "pip", "pytorch 2.9.* cpu_generic*"),
-        pip=(*_SUITE, "jax==0.7.1", "torch_xla==2.9.0"),
+        pip=(*_SUITE, "jax==0.7.1", "torch_xla==2.9.0", "torchax==0.0.13"),
         machines=("x86_64",),
     ),
     "newest": Environment(

@@ -91,7 +91,7 @@ def _oldest(tree: Path, pytest: Sequence[str]) -> None:
     """The oldest JAX, with torch_xla, on a wheel that the compiler built."""
     # torch_xla links libpython without saying where it is.
     variables: dict[str, Word] = {"LD_LIBRARY_PATH": environments.prefix("oldest") / "lib"}
-    variables["XLA_BRIDGE_REQUIRE"] = "torch_xla"
+    variables["XLA_BRIDGE_REQUIRE"] = "torch_xla,torchax"
     _test_wheel("oldest", tree, pytest, build={"XLA_BRIDGE_BUILD": "compiler"}, variables=variables)
 
 
@@ -117,7 +117,7 @@ def _test_frameworks(
     environments.pinned_bazel().build_extension(tree / "xla_bridge" / EXTENSION)
     variables = {"XLA_BRIDGE_REQUIRE": packages}
     # Unlike a path among the arguments, this gives way to the paths that the caller names.
-    only = " ".join(["--override-ini=testpaths=tests/frameworks", *more_tests])
+    only = " ".join(["--override-ini=testpaths=tests/frameworks/test_*.py", *more_tests])
     run_python(environment, *pytest, only, tree=tree, variables=variables)
 
 

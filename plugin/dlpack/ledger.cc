@@ -125,6 +125,12 @@ std::vector<LedgerEntry> FindInLedger(ByteRange bytes) {
   return found;
 }
 
+int64_t CountInLedger(ByteRange bytes) {
+  int64_t count = 0;
+  AnyOverlapping(bytes, [&](const LedgerEntry&) { return ++count, false; });
+  return count;
+}
+
 bool IsOnLoan(ByteRange bytes) {
   return AnyOverlapping(bytes, [](const LedgerEntry& entry) {
     return entry.ownership == Ownership::kLoan;

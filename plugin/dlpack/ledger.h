@@ -34,6 +34,9 @@ Tensor EnterInLedger(Tensor tensor, Ownership ownership,
 // does not depend on how many entries lie elsewhere.
 std::vector<LedgerEntry> FindInLedger(ByteRange bytes);
 
+// How many entries overlap `bytes`.
+int64_t CountInLedger(ByteRange bytes);
+
 // Whether any of `bytes` is on loan.
 bool IsOnLoan(ByteRange bytes);
 

@@ -157,8 +157,7 @@ Plan WithMethod(Plan plan, const TensorInfo& source, const Destination& to,
   const Capabilities& target = to.capabilities;
   const bool is_local = plan.action == Action::kCopy;
   const bool is_lent = (plan.reasons & (kNoExport | kPartitioned)) == 0;
-  const bool wants_own_memory =
-      target.has_allocator && (request.copy == true || (plan.reasons & kSmall));
+  const bool wants_own_memory = target.has_allocator && request.copy == true;
   if (!HostCanRead(source.device) && is_lent &&
       (is_local || to.imports_source)) {
     const DLDevice place = is_local ? to.device : source.device;

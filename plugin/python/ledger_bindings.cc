@@ -17,6 +17,10 @@ void BindLedger(nb::module_& m) {
     RunQueuedReleases();
     return FindInLedger(info.Extent());
   });
+  m.def("count_in_ledger", [](const TensorInfo& info) {
+    RunQueuedReleases();
+    return CountInLedger(info.Extent());
+  });
   m.def("stats", [] {
     RunQueuedReleases();
     const Stats stats = GetStats();

@@ -12,6 +12,7 @@ from tests import processes
 from tests.cuda import gpu
 from tests.cuda.gpu import jax_stream, plus_one, value
 from tests.doubles.cuda import control
+from tests.hand_off.test_executor import hooks_called
 
 pytestmark = pytest.mark.gpu
 
@@ -132,3 +133,9 @@ def test_batches_of_tokens_compile_nothing(copy):
     assert compiles == []
     jax.jit(lambda x: x * 3)(array)
     assert compiles != []
+
+
+@pytest.mark.private_api
+def test_plain_gpu_tensors_need_no_hook(index):
+    assert not hooks_called(xb.to_jax, lambda: gpu.tensor(1, index))
+    assert not hooks_called(xb.to_torch, lambda: gpu.array(1, index))

@@ -9,8 +9,8 @@ import torch
 from hypothesis import stateful
 
 import xla_bridge as xb
-from tests import test_state_machine as on_host
 from tests.cuda import gpu
+from tests.hand_off import test_state_machine as on_host
 from tests.tensors import assert_holds
 
 pytestmark = pytest.mark.gpu

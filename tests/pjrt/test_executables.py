@@ -179,8 +179,8 @@ class DonationTest(parameterized.TestCase):
             buffer = plugins.cpu_client().from_dlpack(tensor, donate=True, copy=False)
             tensor = xb.to_torch(compiled(ADD_INTO_FIRST)(buffer, ones)[0], donate=True, copy=False)
         self.assertEqual((pointer(tensor), tensor.unique().tolist()), (where, [2000]))
-        info = xb.export(tensor)._export.tensor.info
-        self.assertTrue(eventually(lambda: len(xb._core.find_in_ledger(info)) <= 2))
+        info = xb._core.TensorInfo(where, (1, 0), "float32", (3, 4))
+        self.assertTrue(eventually(lambda: xb._core.count_in_ledger(info) <= 1))
 
     def test_own_buffer_is_reused(self):
         buffer = own()

@@ -42,7 +42,7 @@ class Adapter:
         capabilities: What it can adopt in place.
         allocator: Makes its host tensors for snapshots, if the copy engine may fill them.
         holds_wide_dtypes: Says whether it can hold 64-bit dtypes just now, if that varies.
-        has_moved_out: Says whether `take_back` may know the memory at an address.
+        takes_back: Memory that a move took out of it may come back through `take_back`.
         least_moved_bytes: Its host tensors below this size are quicker to copy than to `claim`.
         keeps_cpu_ids: It tells XLA's several CPU devices apart.
         keeps_own: A tensor that is already its own stays as it is. Otherwise that too becomes a
@@ -56,7 +56,7 @@ class Adapter:
     capabilities: _core.Capabilities
     allocator: _core.Allocator | None = None
     holds_wide_dtypes: Callable[[], bool] | None = None
-    has_moved_out: Callable[[int], bool] | None = None
+    takes_back = False
     least_moved_bytes = 0
     keeps_cpu_ids = False
     keeps_own = True

@@ -8,6 +8,7 @@
 #include "plugin/python/gil.h"
 #include "plugin/python/hand_off/executor.h"
 #include "plugin/python/hand_off/hooks.h"
+#include "plugin/python/hand_off/moved_out.h"
 
 namespace nb = nanobind;
 
@@ -188,6 +189,9 @@ nb::object HandOff::Finish(Step& step) {
     case Method::kShare:
       return Share(step);
     case Method::kHostCopy:
+      if ((step.plan.reasons & kSmall) != 0 && step.part == nullptr) {
+        copy->second = NoteMovedOut(std::move(copy->second), source.value);
+      }
       return target.Adopt(std::move(copy->second), Ownership::kCopy, source,
                           source.lender.name,
                           target.RouteOf(kHost, step.shard->device));
@@ -219,7 +223,7 @@ nb::object HandOff::Share(Step& step) {
     tensor.set_device(step.shard->device);
     tensor.set_access(Access::kWritable);
     ownership = source.was_copied ? Ownership::kCopy : Ownership::kMove;
-    if (!source.was_copied && target.TakesBack(tensor.info().address())) {
+    if (!source.was_copied && target.TakesBack(tensor.info())) {
       nb::object own = CallHook(target.adapter, "take_back", source.Hooks(),
                                 TensorInfo(tensor.info()));
       if (!own.is_none()) return own;

@@ -4,6 +4,7 @@
 #include "plugin/python/gil.h"
 #include "plugin/python/hand_off/executor.h"
 #include "plugin/python/hand_off/hooks.h"
+#include "plugin/python/hand_off/moved_out.h"
 
 namespace nb = nanobind;
 using nb::literals::operator""_a;
@@ -117,6 +118,7 @@ void BindHandOff(nb::module_& m) {
   BindSources(m);
   BindImporter(m);
   BindGuards(m);
+  BindMovedOut(m);
   BindPlacement(m);
   BindTarget(m);
 }

@@ -234,7 +234,8 @@ void HandOff::PlanLeaf(size_t position) {
   const bool goes_elsewhere_too = leaves_[leaf.first_alike].next_alike != kNone;
   Reasons facts = 0;
   const TensorInfo& whole = source.info;
-  if (source.lender.IsTooSmallToMove(whole.device, whole.nbytes(), request_)) {
+  if (source.lender.IsTooSmallToMove(whole.device, whole.nbytes(), request_) &&
+      source.lender.name != target_.capabilities.name) {
     facts = kSmall;
   } else if (request_.donate && request_.copy != true && whole.size() > 0 &&
              (goes_elsewhere_too || source.IsAliased())) {

@@ -3,6 +3,7 @@
 #include <utility>
 
 #include "plugin/python/hand_off/hooks.h"
+#include "plugin/python/hand_off/moved_out.h"
 
 namespace nb = nanobind;
 
@@ -54,14 +55,14 @@ Target::Target(const TypeTable& types, nb::object hooks)
       secures_loans(IsTrue(adapter.attr("secures_loans"))),
       allocator(nb::cast<std::optional<Allocator>>(adapter.attr("allocator"))),
       holds_wide_(adapter.attr("holds_wide_dtypes")),
-      takes_back_(adapter.attr("has_moved_out")) {}
+      takes_back_(IsTrue(adapter.attr("takes_back"))) {}
 
 bool Target::Narrows() const {
   return !holds_wide_.is_none() && !nb::bool_(holds_wide_());
 }
 
-bool Target::TakesBack(uintptr_t address) const {
-  return !takes_back_.is_none() && IsTrue(takes_back_(address));
+bool Target::TakesBack(const TensorInfo& info) const {
+  return takes_back_ && !FindMovedOut(info).is_none();
 }
 
 nb::object Target::DevicesOfLeaves(nb::handle device, nb::handle tree) {
@@ -81,7 +82,7 @@ std::shared_ptr<const Placement> Target::Place(Source& source,
                                                const Request& request) {
   const TensorInfo& info = source.info;
   const bool is_usual = source.is_native() && IsHashable(device) &&
-                        !(request.donate && TakesBack(info.address()));
+                        !(request.donate && TakesBack(info));
   nb::object key;
   if (is_usual && device.is_none()) {
     for (const DefaultPlacement& known : default_placements_) {

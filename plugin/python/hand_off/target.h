@@ -80,9 +80,8 @@ class Target {
   // Whether it cannot hold 64-bit dtypes just now.
   bool Narrows() const;
 
-  // Whether the memory at `address` moved out of it, and can become its own
-  // tensor again.
-  bool TakesBack(uintptr_t address) const;
+  // Whether a move took these elements out of it.
+  bool TakesBack(const TensorInfo& info) const;
 
   // The `device` argument of each leaf of `tree`, or None if it is one for all.
   nanobind::object DevicesOfLeaves(nanobind::handle device,
@@ -122,7 +121,7 @@ class Target {
   const Route::Adoption& AdoptionOf(Route& route);
 
   nanobind::object holds_wide_;
-  nanobind::object takes_back_;
+  bool takes_back_;
   // A hook may make another hand-off, so these two never move their items.
   std::deque<Route> routes_;
   std::deque<StreamGetter> streams_;

@@ -34,11 +34,12 @@ _DTYPES = [n for n in numpy_framework.DTYPES if hasattr(jax.numpy, n) and n not 
 class Jax(Adapter):
     name = "jax"
     holds_wide_dtypes = functools.partial(getattr, jax.config, "jax_enable_x64")
-    has_moved_out = staticmethod(moves.has_moved_out)
+    takes_back = True
     # A claim compiles for each new shape, and then takes as long as a copy of about this size.
     least_moved_bytes = 64 << 10
     keeps_cpu_ids = True
     kind: str | None = None  # See devices.py.
+    commits = True  # Its results stay on their device, whatever they are combined with.
     guards_lenders = True  # See guards.py.
 
     @functools.cached_property
@@ -137,18 +138,27 @@ class Jax(Adapter):
         return self.keeps_own and isinstance(source, JaxSource) and not source.parts()
 
     def arrange(self, source: Source, device: Any, request: _core.Request) -> Placement | None:
-        if device is None:
-            moved = moves.find(source.info) if request.donate else None
-            device = source.sharding() if moved is None else moved.array.sharding
+        target = self
+        if (
+            device is None
+            and request.donate
+            and (origin := moves.origin_of(source.info)) is not None
+        ):
+            device = origin.sharding
+            if origin.is_deleted() and not origin.committed:
+                target = self.variant(commits=False)
+        elif device is None:
+            device = source.sharding()
         if not isinstance(device, jax.sharding.Sharding):
             return None
-        return shardings.arrange(source, device, self)
+        return shardings.arrange(source, device, target)
 
     def imports(self, device: Device) -> bool:
-        return devices.imports(device, self.kind)
+        can_view = self.commits or private.jaxlib() is not None
+        return can_view and devices.imports(device, self.kind)
 
     def importer(self, device: Device) -> _core.Importer:
-        if private.jaxlib() is None or devices.is_pinned(device):
+        if private.jaxlib() is None or devices.is_pinned(device) or not self.commits:
             return super().importer(device)
         return devices.importer(device, self.kind)
 
@@ -156,7 +166,7 @@ class Jax(Adapter):
         return guards.guarding(device) if self.guards_lenders and device[0] != CPU else None
 
     def take_back(self, source: Source, info: _core.TensorInfo) -> Any:
-        if (moved := moves.find(info)) is None:
+        if not isinstance(moved := _core.find_moved_out(info), moves.Moved):
             return None
         sharding = moved.array.sharding
         if devices.locate(*sharding.device_set, sharding.memory_kind) != (info.device, self.kind):
@@ -167,24 +177,27 @@ class Jax(Adapter):
             if compute is not None:
                 # A download waits only for the array's own ready event, which is long past.
                 moved.renew()
-        moves.forget(info)
+        _core.forget_moved_out(info)
         return moved.array
 
     def adopt(
         self, tensor: _core.Tensor, ownership: Ownership, source: Source | None = None
     ) -> Any:
-        return devices.view(tensor, self.kind, source)
+        return self._finished(devices.view(tensor, self.kind, source))
 
     def snapshot(self, host: _core.Tensor, dtype: str, device: Device) -> Any:
         info = host.info
         sharding = devices.sharding_on(device, self.kind)
         if device[0] == CPU and self.kind is None and uninitialized.pays_off(info, dtype):
-            return uninitialized.filled_from(host, dtype, sharding)
+            return self._finished(uninitialized.filled_from(host, dtype, sharding))
         if not info.is_row_major or dtype != info.dtype or dtype == "bool":
             host = host_copy(host, dtype)
-        return private.copy_in(numpy_framework.as_array(host), sharding)
+        return self._finished(private.copy_in(numpy_framework.as_array(host), sharding))
 
     def duplicate(self, value: Any, device: Device) -> Any:
         sharding = devices.sharding_on(device, self.kind)
         with private.eagerly():
-            return jax.device_put(value, sharding, may_alias=False)
+            return self._finished(jax.device_put(value, sharding, may_alias=False))
+
+    def _finished(self, array: Any) -> Any:
+        return array if self.commits else private.uncommitted(array)

@@ -14,7 +14,7 @@ from typing import Any
 import jax
 
 from xla_bridge import _core
-from xla_bridge.frameworks._dlpack import CPU, HOST, device_caches
+from xla_bridge.frameworks._dlpack import CPU, device_caches
 from xla_bridge.frameworks.jax import private
 
 # Each compiled donation takes about 1.5 MB.
@@ -22,12 +22,10 @@ _MOST_COMPILED = 32
 
 
 class Moved:
-    """Owns memory that has moved out. `array` has its buffer, and `export` may hold that too."""
+    """Has the array whose buffer has moved out."""
 
-    def __init__(self, array: Any, info: _core.TensorInfo, export: _core.Tensor | None) -> None:
+    def __init__(self, array: Any) -> None:
         self._arrays = [(array,)]
-        self.key = _key(info)
-        self.export = export
 
     @property
     def array(self) -> Any:
@@ -38,10 +36,6 @@ class Moved:
         if not donate([self.array], self._arrays):
             self._arrays.append((copy_of(self.array),))
 
-
-# By address, for as long as the tensor that has the memory lives.
-_away: weakref.WeakValueDictionary[int, Moved] = weakref.WeakValueDictionary()
-has_moved_out = _away.__contains__
 
 _locks: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()  # By address.
 _finding = threading.RLock()
@@ -159,27 +153,17 @@ def copy_of(array: Any) -> Any:
         return jax.device_put(array, may_alias=False)
 
 
-def _key(info: _core.TensorInfo) -> Hashable:
-    # Other frameworks forget which of XLA's CPU devices a tensor is on.
-    device = HOST if info.device[0] == CPU else info.device
-    return info.address, device, info.dtype, info.shape, info.strides
-
-
 def send_away(tensor: _core.Tensor, array: Any) -> _core.Tensor:
-    """Returns the memory of `tensor`, an export of an owned array, such that `find` knows it."""
-    info = tensor.info
+    """Returns the memory of `tensor`, an export of a claimed array, such that it can come back."""
     # On a GPU, an export would keep the array from being donated when it comes back.
-    moved = Moved(array, info, tensor if info.device[0] == CPU else None)
-    if info.nbytes:
-        _away[info.address] = moved
-    return _core.Tensor(info, moved)
+    held = tensor if tensor.info.device[0] == CPU else _core.Tensor(tensor.info, None)
+    return _core.note_moved_out(held, Moved(array))
 
 
-def find(info: _core.TensorInfo) -> Moved | None:
-    """Returns what moved out as exactly this tensor."""
-    moved = _away.get(info.address)
-    return moved if moved is not None and moved.key == _key(info) else None
+def origin_of(info: _core.TensorInfo) -> Any:
+    """Returns the array that moved out as these elements, or None.
 
-
-def forget(info: _core.TensorInfo) -> None:
-    _away.pop(info.address, None)
+    One that was too small to claim has been copied and deleted, and only says where it was.
+    """
+    origin = _core.find_moved_out(info)
+    return origin.array if isinstance(origin, Moved) else origin

@@ -143,6 +143,15 @@ def retyped_as(array: Any, model: Any) -> Any:
     return type(array)(aval, array.sharding, [array], True, True)
 
 
+def uncommitted(array: Any) -> Any:
+    """Returns a new array on one device as one that is free to join others anywhere."""
+    if jaxlib() is not None:
+        return type(array)(array.aval, array.sharding, [array], False, True)
+    # No public function can do that, except to an array that comes from the host.
+    with eagerly(), jax.default_device(array.device):
+        return jax.device_put(np.array(array))
+
+
 def handle(array: Any) -> Any:
     """Returns an alias of an array, or None if that has been deleted.
 

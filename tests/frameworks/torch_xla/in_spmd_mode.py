@@ -80,3 +80,8 @@ class SpmdTest(parameterized.TestCase):
         back = xb.to_torch_xla(array, donate=True)
         self.assertEqual((tensor.numel(), array.is_deleted()), (0, True))
         assert_holds(back.cpu(), WHOLE)
+
+
+def test_complex128_keeps_its_imaginary_part():
+    tensor = torch.tensor([1 + 2j, 3 + 4j], dtype=torch.complex128).to("xla") * 2
+    assert xb.to_numpy(tensor).tolist() == [2 + 4j, 6 + 8j]

@@ -1,8 +1,6 @@
 """Moves: `donate=True` on every hand-off."""
 
-import contextlib
 import gc
-from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -24,14 +22,9 @@ from tests.tensors import (
     settled_loans,
     slow_sum,
 )
-from xla_bridge import _core
 
-
-@contextlib.contextmanager
-def allocations_fail(after):
-    """Makes the check that precedes each snapshot fail, as it does when memory runs out."""
-    with mock.patch.object(_core, "check_allocatable", side_effect=[None] * after + [MemoryError]):
-        yield
+# A move out of JAX takes the very buffer of an array of this many elements, and copies a smaller one.
+LARGE = 1 << 14
 
 
 class MoveTest(parameterized.TestCase):
@@ -51,7 +44,7 @@ class MoveTest(parameterized.TestCase):
     @parameterized.product(source=FRAMEWORKS, target=FRAMEWORKS, copy=[None, False])
     @pytest.mark.private_api
     def test_sole_owner_moves_without_a_copy(self, source, target, copy):
-        tensor = make(source, ramp(3, 4))
+        tensor = make(source, ramp(4 if copy is False else LARGE))
         address, loans = pointer(tensor), settled_loans()
         result = xb.convert(tensor, target, donate=True, copy=copy)
         self.assertEqual((pointer(result), xb.stats().live_loans), (address, loans))
@@ -85,8 +78,9 @@ class MoveTest(parameterized.TestCase):
 
 
 class OutOfJaxTest(parameterized.TestCase):
-    def test_aliases_are_deleted(self):
-        array = make("jax", ramp(4))
+    @parameterized.parameters(4, LARGE)
+    def test_aliases_are_deleted(self, size):
+        array = make("jax", ramp(size))
         aliases = jax.device_put(array, array.device), array.addressable_data(0)
         xb.to_torch(array, donate=True)
         self.assertEqual([alias.is_deleted() for alias in aliases], [True, True])
@@ -99,21 +93,23 @@ class OutOfJaxTest(parameterized.TestCase):
             xb.to_torch(array, donate=True).zero_()
             self.assertEqual(float(total), 1 << 16)
 
-    @parameterized.parameters(xb.to_torch, np.asarray, np.from_dlpack)
-    def test_earlier_view_keeps_its_values(self, view_of):
-        array = make("jax", ramp(64))
+    @parameterized.product(
+        view_of=[xb.to_torch, np.asarray, np.from_dlpack, torch.from_dlpack], size=[64, LARGE]
+    )
+    def test_earlier_view_keeps_its_values(self, view_of, size):
+        array = make("jax", ramp(size))
         view = view_of(array)
         before = xb.stats()
         xb.to_torch(array, donate=True).zero_()
-        assert_holds(view, ramp(64))
+        assert_holds(view, ramp(size))
         self.assertTrue(array.is_deleted())
         self.assertEqual(xb.stats().copied.count, before.copied.count + 1)
 
     @parameterized.parameters(xb.to_jax, jax.dlpack.from_dlpack)
     def test_foreign_memory_is_not_given_away(self, view_of):
-        tensor = make("torch", ramp(64))
+        tensor = make("torch", ramp(LARGE))
         xb.to_numpy(view_of(tensor), donate=True)[...] = 0
-        assert_holds(tensor, ramp(64))
+        assert_holds(tensor, ramp(LARGE))
 
     def test_known_loan_is_refused_before_anything_moves(self):
         tree = {"free": make("jax", ramp(4)), "lent": make("jax", ramp(4))}
@@ -177,11 +173,25 @@ class OutOfJaxTest(parameterized.TestCase):
             jax.jit(body)(ramp(2))
         assert_holds(np.stack(moved), np.stack([ramp(4)] * 2))
 
-    def test_round_trip_leaves_an_array_uncommitted(self):
-        self.assertFalse(xb.to_jax(jnp.ones(4) + 1, donate=True).committed)
+    @parameterized.product(via=FRAMEWORKS, size=[4, LARGE])
+    @pytest.mark.private_api
+    def test_round_trip_leaves_an_array_where_and_how_it_was(self, via, size):
+        with jax.default_device(jax.devices()[2]):
+            free = jnp.ones(size) + 1
+        for array in (free, jnp.copy(jax.device_put(ramp(size), jax.devices()[3]))):
+            before = array.device, array.committed
+            back = xb.to_jax(xb.convert(array, via, donate=True), donate=True)
+            self.assertEqual((back.device, back.committed), before)
+
+    def test_small_array_is_copied_rather_than_compiled_for(self):
+        tree = [make("jax", ramp(size)) for size in (201, LARGE - 1)]
+        self.assertEqual({e.action for e in xb.explain(tree, "torch", donate=True)}, {"copy"})
+        with jax.log_compiles(), self.assertNoLogs("jax", "WARNING"):
+            assert_holds(xb.to_torch(tree, donate=True)[0], ramp(201))
+        self.assertTrue(all(map(is_retired, tree)))
 
     def test_one_compilation_serves_a_tree(self):
-        tree = [make("jax", ramp(size)) for size in range(101, 111)]
+        tree = [make("jax", ramp(size)) for size in range(LARGE + 1, LARGE + 11)]
         with jax.log_compiles(), self.assertLogs("jax", "WARNING") as logs:
             xb.to_torch(tree, donate=True)
         self.assertLen([line for line in logs.output if "Finished XLA compilation" in line], 1)
@@ -233,7 +243,7 @@ class IntoJaxTest(parameterized.TestCase):
         assert_holds(result, np.zeros(16, np.float32))
 
     def test_view_of_a_moved_numpy_array_forces_a_copy(self):
-        moved = xb.to_numpy(make("jax", ramp(16)), donate=True)
+        moved = xb.to_numpy(make("jax", ramp(16)), donate=True, copy=False)
         view = moved[:4]
         result = xb.to_jax(moved, donate=True)
         view[...] = -1
@@ -280,18 +290,18 @@ class RoundTripTest(parameterized.TestCase):
             assert_holds(params["w"], expected)
 
     def test_round_trip_through_numpy(self):
-        array = make("jax", ramp(64))
+        array = make("jax", ramp(LARGE))
         address = pointer(array)
         array = xb.to_jax(xb.to_numpy(array, donate=True), donate=True)
         self.assertEqual(pointer(increment(array)), address)
 
     def test_surviving_view_or_another_shape_still_gives_right_values(self):
-        tensor = xb.to_torch(make("jax", ramp(64)), donate=True)
+        tensor = xb.to_torch(make("jax", ramp(64)), donate=True, copy=False)
         view = tensor[:4]
         array = xb.to_jax(tensor, donate=True)
         view.zero_()
         assert_holds(increment(array), ramp(64) + 1)
-        tensor = xb.to_torch(make("jax", ramp(1, 64)), donate=True).squeeze_()
+        tensor = xb.to_torch(make("jax", ramp(1, 64)), donate=True, copy=False).squeeze_()
         assert_holds(increment(xb.to_jax(tensor, donate=True)), ramp(64) + 1)
 
     def test_memory_born_elsewhere_costs_jit_one_copy(self):
@@ -310,18 +320,19 @@ class FailureTest(parameterized.TestCase):
 
     @parameterized.parameters("jax", "torch")
     def test_failure_part_way_through_copies_loses_no_value(self, source):
-        tree = {name: make(source, ramp(4) + i) for i, name in enumerate("abc")}
-        with allocations_fail(after=1), self.assertRaises(MemoryError) as caught:
+        too_large = torch.ones(1).expand(1 << 25, 1 << 25)
+        tree = [make(source, ramp(4)), too_large, make(source, ramp(4) + 2)]
+        with self.assertRaises(MemoryError) as caught:
             xb.to_numpy(tree, donate=True, copy=True)
-        self.assertEqual([is_retired(leaf) for leaf in tree.values()], [True, False, False])
-        for i, leaf in enumerate(caught.exception.salvaged.values()):
-            assert_holds(leaf, ramp(4) + i)
+        self.assertEqual([is_retired(leaf) for leaf in tree], [True, False, False])
+        for i in (0, 2):
+            assert_holds(caught.exception.salvaged[i], ramp(4) + i)
 
     def test_failure_after_the_claim_loses_no_value(self):
-        tree = [make("jax", ramp(4)), np.broadcast_to(np.float32(1), (1 << 25, 1 << 25))]
+        tree = [make("jax", ramp(LARGE)), np.broadcast_to(np.float32(1), (1 << 25, 1 << 25))]
         with self.assertRaises(MemoryError) as caught:
             xb.to_torch(tree, donate=True)
-        assert_holds(getattr(caught.exception, "salvaged", tree)[0], ramp(4))
+        assert_holds(getattr(caught.exception, "salvaged", tree)[0], ramp(LARGE))
 
     def test_node_that_refuses_the_results_loses_no_value(self):
         class OnlyJax(tuple):

@@ -115,11 +115,12 @@ class TransferTest(parameterized.TestCase):
         PLUGIN.take_log()
         started = []
 
-        def count_then_check(nbytes):
+        def count_then_get(array, get=jax.device_get):
             started.append(len(downloads()))
+            return get(array)
 
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(xb._core, "check_allocatable", count_then_check)
+            patch.setattr(jax, "device_get", count_then_get)
             xb.to_numpy(tree, copy=True)
         self.assertEqual(started, [4, 0, 0, 0])
 

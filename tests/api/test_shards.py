@@ -179,10 +179,20 @@ class ShardsTest(parameterized.TestCase):
         assert_laid_out(array, sharding, WHOLE * 2 + 1)
 
     @pytest.mark.private_api
+    @parameterized.parameters(0, 1)
+    def test_one_device_gathers_a_sharded_array(self, index):
+        array = jax.device_put(
+            WHOLE, jax.NamedSharding(jax.sharding.Mesh(jax.devices()[:2], "x"), jax.P("x"))
+        )
+        for device in (jax.devices()[index], f"cpu:{index}"):
+            gathered = xb.to_jax(array, device=device)
+            self.assertEqual(gathered.devices(), {jax.devices()[index]})
+            assert_holds(gathered, WHOLE)
+
     def test_round_trip_of_moves_returns_to_its_cpu_device(self):
         array = jnp.copy(jax.device_put(WHOLE, jax.devices()[3]))
         address = pointer(array)
-        array = increment(xb.to_jax(xb.to_torch(array, donate=True), donate=True))
+        array = increment(xb.to_jax(xb.to_torch(array, donate=True, copy=False), donate=True))
         self.assertEqual((array.device, pointer(array)), (jax.devices()[3], address))
 
     @parameterized.named_parameters(

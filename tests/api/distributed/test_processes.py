@@ -22,7 +22,7 @@ def test_two_processes(ranks, tmp_path):
     def run(process):
         arguments = process, ranks[process], port, tmp_path / "store"
         return processes.run(
-            "-m", "tests.distributed.in_each_process", *arguments, GLOO_SOCKET_IFNAME="lo"
+            "-m", "tests.api.distributed.in_each_process", *arguments, GLOO_SOCKET_IFNAME="lo"
         )
 
     with concurrent.futures.ThreadPoolExecutor(2) as pool:

@@ -12,7 +12,7 @@ pytestmark = packages.needs("torch_xla")
 
 def run_cases(name, **environment):
     output = processes.run(
-        "-m", "pytest", "-q", "--tb=short", f"tests/xla/{name}.py", **environment
+        "-m", "pytest", "-q", "--tb=short", f"tests/frameworks/torch_xla/{name}.py", **environment
     )
     assert " passed" in output
 

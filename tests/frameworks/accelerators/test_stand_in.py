@@ -10,7 +10,7 @@ pytestmark = standin.needs_cpu_plugin
 
 @pytest.mark.parametrize("platform", standin.DEVICE_TYPES)
 def test_real_jax_on_the_stand_in(platform):
-    cases = "tests/accelerators/on_stand_in.py"
+    cases = "tests/frameworks/accelerators/on_stand_in.py"
     output = processes.run("-m", "pytest", "-q", "--tb=short", cases, STAND_IN=platform)
     assert " passed" in output
 

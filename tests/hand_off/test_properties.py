@@ -12,8 +12,8 @@ import pytest
 
 import xla_bridge as xb
 from tests import capsules
+from tests.hand_off.test_dtypes import COMMON
 from tests.tensors import FRAMEWORKS, aligned, assert_holds, pointer, x64
-from tests.test_dtypes import COMMON
 
 
 @st.composite

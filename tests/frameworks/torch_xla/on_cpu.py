@@ -12,8 +12,8 @@ from absl.testing import parameterized
 from torch_xla.debug import metrics
 
 import xla_bridge as xb
+from tests.hand_off.test_dtypes import COMMON, sample
 from tests.tensors import FRAMEWORKS, aligned, assert_holds, is_retired, make, pointer, ramp, x64
-from tests.test_dtypes import COMMON, sample
 
 XLA = torch.device("xla:0")
 
