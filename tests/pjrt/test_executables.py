@@ -180,7 +180,7 @@ class DonationTest(parameterized.TestCase):
             tensor = xb.to_torch(compiled(ADD_INTO_FIRST)(buffer, ones)[0], donate=True, copy=False)
         self.assertEqual((pointer(tensor), tensor.unique().tolist()), (where, [2000]))
         info = xb._core.TensorInfo(where, (1, 0), "float32", (3, 4))
-        self.assertTrue(eventually(lambda: xb._core.count_in_ledger(info) <= 1))
+        self.assertTrue(eventually(lambda: xb._core.count_in_ledger(info) <= 2))
 
     def test_own_buffer_is_reused(self):
         buffer = own()

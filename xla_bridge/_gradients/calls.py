@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import weakref
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,13 +13,15 @@ import torch
 
 from xla_bridge import _core, frameworks
 from xla_bridge._gradients import nesting
-from xla_bridge._gradients.kernels import Kernel, Layout, Results
+from xla_bridge._gradients.kernels import Kernel, Layout, Results, struct_of
 from xla_bridge._hand_off.targets import TARGETS, target_of
 from xla_bridge.frameworks import _streams
-from xla_bridge.frameworks import numpy as numpy_framework
 from xla_bridge.frameworks._dlpack import device_caches
 from xla_bridge.frameworks.jax.private import backends
 from xla_bridge.frameworks.torch.source import DTYPES
+
+# torch.compile passes only plain values to code that it does not trace, so wrappers have names.
+WRAPPERS: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
 
 
 @functools.cache
@@ -31,12 +34,6 @@ device_caches.append(_target.cache_clear)
 
 def _to_jax(tree: Any) -> Any:
     return _target().hand_off(tree, None, None, False, "K", "check", None)
-
-
-def struct_of(shape: Sequence[Any], dtype: torch.dtype) -> jax.ShapeDtypeStruct:
-    """Returns what JAX sees of such a tensor. A symbolic size is fixed at its present value."""
-    wide = numpy_framework.DTYPES[str(dtype).removeprefix("torch.")]
-    return jax.ShapeDtypeStruct(tuple(map(int, shape)), jax.dtypes.canonicalize_dtype(wide))
 
 
 @_streams.keeping_current_device

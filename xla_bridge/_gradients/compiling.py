@@ -12,15 +12,17 @@ import types
 import uuid
 from collections import OrderedDict
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch.fx.experimental.symbolic_shapes import guard_scalar
 
 from xla_bridge._gradients import jax_operator
 from xla_bridge._gradients.arguments import split
-from xla_bridge._gradients.calls import Call
-from xla_bridge._gradients.jax_in_torch import WRAPPERS, WrappedJax
+from xla_bridge._gradients.calls import WRAPPERS, Call
+
+if TYPE_CHECKING:
+    from xla_bridge._gradients.jax_in_torch import WrappedJax
 
 # A node of a tree: its kind, its type or else its value, its keys, and its children.
 _Outline = tuple[str, Any, tuple[Any, ...], tuple[Any, ...]]

@@ -6,7 +6,6 @@ import functools
 import sys
 import types
 import uuid
-import weakref
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -23,9 +22,6 @@ from xla_bridge._hand_off.uncompiled import uncompiled
 
 _DOUBLES = frozenset({torch.float64, torch.complex128})
 _CONSTANTS = (jax.Array, np.ndarray)
-
-# torch.compile passes only plain values to code that it does not trace, so wrappers have names.
-WRAPPERS: weakref.WeakValueDictionary[str, WrappedJax] = weakref.WeakValueDictionary()
 
 
 class _KeyKind(type):
@@ -85,7 +81,7 @@ class WrappedJax:
         functools.update_wrapper(self, fn, updated=())
         self._kernels = functools.lru_cache(maxsize=128)(functools.partial(_make_kernel, fn))
         self._name = uuid.uuid4().hex
-        WRAPPERS[self._name] = self
+        calls.WRAPPERS[self._name] = self
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_dynamo_compiling():

@@ -11,8 +11,10 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import torch
 
 from xla_bridge._gradients.arguments import Frame
+from xla_bridge.frameworks import numpy as numpy_framework
 from xla_bridge.frameworks.jax.private import enable_x64
 from xla_bridge.frameworks.torch.source import DTYPES
 
@@ -31,6 +33,12 @@ def merged(values: Sequence[Any], mask: Mask, replacements: Sequence[Any]) -> li
     """Returns `values` with `replacements` where `mask` holds."""
     rest = iter(replacements)
     return [next(rest) if is_chosen else v for v, is_chosen in zip(values, mask, strict=True)]
+
+
+def struct_of(shape: Sequence[Any], dtype: torch.dtype) -> jax.ShapeDtypeStruct:
+    """Returns what JAX sees of such a tensor. A symbolic size is fixed at its present value."""
+    wide = numpy_framework.DTYPES[str(dtype).removeprefix("torch.")]
+    return jax.ShapeDtypeStruct(tuple(map(int, shape)), jax.dtypes.canonicalize_dtype(wide))
 
 
 def is_key(array: Any) -> bool:

@@ -12,8 +12,7 @@ import torch
 import torch_xla.core.xla_model as xm
 from torch_xla.core import xla_builder
 
-from xla_bridge._gradients.calls import struct_of
-from xla_bridge._gradients.kernels import Kernel, Layout, encode
+from xla_bridge._gradients.kernels import Kernel, Layout, encode, struct_of
 from xla_bridge._hand_off.targets import TARGETS
 from xla_bridge.frameworks.jax.private import backends
 

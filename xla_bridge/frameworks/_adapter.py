@@ -89,7 +89,7 @@ class Adapter:
         """Computes the pending sources of a tree, all at once."""
 
     def find_aliases(self, sources: Sequence[Source]) -> None:
-        """Makes `is_aliased` hold for those of a tree's donated sources that share a buffer."""
+        """Sets `shares_a_buffer` on a tree's donated sources, where retiring one affects another."""
 
     def claim(self, sources: Sequence[Source]) -> None:
         """Takes the donated sources of a tree from their aliases and pending readers.

@@ -25,6 +25,7 @@ class Source:
         native: The executor's own source for the same tensor, if this one wraps that.
         host: What `read` gave, once the executor has asked.
         is_pending: Its values exist only after `Adapter.prepare`.
+        shares_a_buffer: Another leaf of its tree has some of its memory, and is not tied to it.
         was_copied: `Adapter.claim` could make it exclusive only by copying it.
     """
 
@@ -32,6 +33,7 @@ class Source:
     native: _core.Source | None = None
     host: _core.Tensor | None = None
     is_pending = False
+    shares_a_buffer = False
     was_copied = False
 
     def __init__(self, adapter: Adapter, value: Any, info: _core.TensorInfo) -> None:

@@ -278,7 +278,9 @@ void HandOff::ActAndRetireEach() {
   for (size_t position = 0; position < leaves_.size(); ++position) {
     Act(position, position + 1);
     const std::vector<size_t>& group = alike[leaves_[position].first_alike];
-    if (group.back() != position) continue;
+    if (group.back() != position || leaves_[position].source->shares_a_buffer) {
+      continue;
+    }
     for (const size_t each : group) leaves_[each].is_retired = true;
     for (const size_t each : group) {
       const Leaf& leaf = leaves_[each];

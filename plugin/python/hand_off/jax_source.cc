@@ -147,7 +147,7 @@ std::unique_ptr<Source> JaxDescriber::Describe(nb::handle value,
     if (!alias.is_valid()) {
       alias = AliasOf(value);
       if (alias.is_none()) return nullptr;
-      if (is_on_cpu) attributes[alias_name_] = alias;
+      if (is_on_cpu && !purpose.request.donate) attributes[alias_name_] = alias;
     }
     if (is_on_cpu) {
       return std::make_unique<JaxSource>(*this, value, alias,

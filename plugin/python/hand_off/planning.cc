@@ -62,7 +62,7 @@ HandOff::HandOff(Target& target, nb::handle root, nb::handle device,
   Describe(root, device);
   Prepare();
   FindAlike();
-  if (request_.donate && request_.copy != true) FindAliases();
+  if (request_.donate) FindAliases();
   steps_.reserve(leaves_.size());
   ForEachLeaf(&HandOff::PlaceLeaf);
   ForEachLeaf(&HandOff::PlanLeaf);
@@ -196,7 +196,9 @@ void HandOff::FindAliases() {
   for (const auto& source : sources_) {
     if (!source->is_native()) hooked.append(source->Hooks());
   }
-  if (hooked.size() > 1) CallHook(target_.hooks, "find_aliases", hooked);
+  if (hooked.size() < 2) return;
+  CallHook(target_.hooks, "find_aliases", hooked);
+  for (const auto& source : sources_) source->Refresh();
 }
 
 // Also ties the leaf to an earlier one with the same elements and the same
@@ -238,7 +240,8 @@ void HandOff::PlanLeaf(size_t position) {
       source.lender.name != target_.capabilities.name) {
     facts = kSmall;
   } else if (request_.donate && request_.copy != true && whole.size() > 0 &&
-             (goes_elsewhere_too || source.IsAliased())) {
+             (goes_elsewhere_too || source.shares_a_buffer ||
+              source.IsAliased())) {
     facts = kAliased;
   }
   for (const TargetShard& shard : leaf.placement->shards) {

@@ -62,6 +62,7 @@ class HookedSource : private OwnLender, public Source {
   void ReadFlags() {
     facts = nb::cast<Reasons>(hooks_.attr("facts"));
     is_pending = IsTrue(hooks_.attr("is_pending"));
+    shares_a_buffer = IsTrue(hooks_.attr("shares_a_buffer"));
     was_copied = IsTrue(hooks_.attr("was_copied"));
   }
 };

@@ -48,7 +48,7 @@ class Source {
   nanobind::handle Hooks();
   virtual bool is_native() const { return true; }
 
-  // Follows a change that `prepare` or `claim` has made.
+  // Follows a change that a hook has made.
   virtual void Refresh() {}
 
   // Throws kDevice if the stream that writes it is being captured.
@@ -78,6 +78,7 @@ class Source {
   TensorInfo info;
   Reasons facts = 0;
   bool is_pending = false;
+  bool shares_a_buffer = false;
   bool was_copied = false;
 
  protected:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import collections
 import contextlib
 import mmap
-import signal
 import threading
 import weakref
 from collections.abc import Hashable, Iterable, Iterator, Sequence
@@ -15,10 +14,12 @@ import jax
 
 from xla_bridge import _core
 from xla_bridge.frameworks._dlpack import CPU, device_caches
-from xla_bridge.frameworks.jax import private
+from xla_bridge.frameworks.jax import private, signals
 
 # Each compiled donation takes about 1.5 MB.
 _MOST_COMPILED = 32
+# A smaller block comes from the heap, about which a mapping says nothing.
+_LEAST_MAPPED_BYTES = 128 << 10
 
 
 class Moved:
@@ -48,7 +49,7 @@ def _donating_identity(arrays: Sequence[Any]) -> Any:
     """Returns a `jit` for these shapes alone, so that forgetting it frees its executable."""
     # Naming the shardings commits the results, so uncommitted ones go by the default device.
     shardings = tuple(array.sharding for array in arrays) if arrays[0].committed else None
-    key = shardings, *((array.shape, array.dtype) for array in arrays)
+    key = shardings, *(array.aval for array in arrays)
 
     def take_ownership(arrays: tuple[Any, ...]) -> tuple[Any, ...]:
         return arrays
@@ -67,45 +68,16 @@ def exclusively(addresses: Iterable[int]) -> Iterator[None]:
     """Keeps our exports and donations of these buffers apart: XLA can crash where they overlap."""
     with _finding:
         locks = [_locks.setdefault(a, threading.RLock()) for a in sorted(set(addresses)) if a]
-    with contextlib.ExitStack() as held:
-        for lock in locks:
-            held.enter_context(lock)
-        yield
-
-
-@contextlib.contextmanager
-def _signals_deferred() -> Iterator[None]:
-    """Runs Python's signal handlers after the block. One that raised in JAX would lose arrays."""
-    is_main = threading.current_thread() is threading.main_thread()
-    handlers = {n: h for n in _SIGNALS if is_main and callable(h := signal.getsignal(n))}
-    received: list[tuple[int, Any]] = []
-    is_open = True
-
-    def defer(number: int, frame: Any) -> None:
-        if is_open:
-            received.append((number, frame))
-        else:  # An interrupt has kept the handler from being put back.
-            handlers[number](number, frame)
-
+    held: list[Any] = []
     try:
-        for number in handlers:
-            signal.signal(number, defer)
+        for lock in locks:
+            held.append(lock)
+            lock.acquire()
         yield
     finally:
-        try:
-            for number, handler in handlers.items():
-                signal.signal(number, handler)
-        finally:
-            is_open = False
-        for number, frame in received:
-            handlers[number](number, frame)
-
-
-# Those by which a user, a timer or a scheduler stops a program.
-_SIGNALS = (
-    *(signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2),
-    *(signal.SIGALRM, signal.SIGVTALRM, signal.SIGPROF, signal.SIGXCPU),
-)
+        for lock in held:
+            with contextlib.suppress(RuntimeError):  # An interrupt came before it was acquired.
+                lock.release()
 
 
 def device_group(array: Any) -> Hashable:
@@ -115,6 +87,8 @@ def device_group(array: Any) -> Hashable:
 
 def can_reserve(nbytes: int) -> bool:
     """Whether the system would now grant this much host memory. None of it is touched."""
+    if nbytes < _LEAST_MAPPED_BYTES:
+        return True
     try:
         mmap.mmap(-1, nbytes + mmap.PAGESIZE, mmap.MAP_PRIVATE).close()
     except OSError:
@@ -134,9 +108,9 @@ def donate(arrays: Sequence[Any], results: list[Any]) -> bool:
     first, identity = arrays[0], _donating_identity(arrays)
     try:
         with (
-            private.eagerly(),
+            private.computing(),
             jax.default_device(None if first.committed else first.device),
-            _signals_deferred(),
+            signals.deferred(),
         ):
             # No Python code runs between the end of the call and the append.
             results.extend(map(identity, [tuple(arrays)]))

@@ -32,13 +32,27 @@ stock_from_dlpack = jax.dlpack.from_dlpack
 @contextlib.contextmanager
 def eagerly() -> Iterator[None]:
     """Makes JAX compute, and `jit` compile and donate, whatever context the caller is in."""
+    with computing(), jax.transfer_guard("allow"):
+        yield
+
+
+def computing() -> contextlib.AbstractContextManager[Any]:
+    """As `eagerly`, and quicker, for work that transfers nothing."""
+    config: Any = jax.config
+    has_mesh = not jax.sharding.get_abstract_mesh().empty
+    if has_mesh or config.jax_disable_jit or config.jax_debug_nans or config.jax_debug_infs:
+        return _undoing_settings(has_mesh=has_mesh)
+    return jax.core.eval_context()
+
+
+@contextlib.contextmanager
+def _undoing_settings(*, has_mesh: bool) -> Iterator[None]:
     with (
         jax.core.eval_context(),
         jax.disable_jit(False),
         jax.debug_nans(False),
         jax.debug_infs(False),
-        jax.transfer_guard("allow"),
-        contextlib.nullcontext() if jax.sharding.get_abstract_mesh().empty else _no_mesh(),
+        _no_mesh() if has_mesh else contextlib.nullcontext(),
     ):
         yield
 

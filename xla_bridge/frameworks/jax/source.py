@@ -48,13 +48,7 @@ def _describe_buffer(array: Any) -> tuple[_core.TensorInfo, int]:
 
 
 class JaxSource(Source):
-    """What arrays on one device and on several have in common.
-
-    Attributes:
-        shares_a_buffer: Another leaf of its tree has some of its memory, and is not tied to it.
-    """
-
-    shares_a_buffer = False
+    """What arrays on one device and on several have in common."""
 
     def __init__(self, adapter: Adapter, array: Any) -> None:
         # Where a claim puts the arrays that take over the buffers, and which of them is ours.
@@ -99,7 +93,7 @@ class JaxSource(Source):
         return self._array
 
     def is_aliased(self) -> bool:
-        return self.shares_a_buffer or any(part.source.is_aliased() for part in self.parts())
+        return any(part.source.is_aliased() for part in self.parts())
 
     def unclaim(self, holder: Source) -> bool:
         assert isinstance(holder, JaxSource)
@@ -130,9 +124,12 @@ class _BufferSource(JaxSource):
         return info
 
     def follow_claim(self) -> None:
-        if self.is_claimed:
-            before, self.info = self.info, self._describe()
-            self.was_copied |= before.address != self.info.address
+        if not self.is_claimed:
+            return
+        self._handle, address = self.handle(), self.info.address
+        if not address or self._handle.unsafe_buffer_pointer() != address:
+            self.info = self._describe()
+            self.was_copied |= self.info.address != address
 
     def _export(self, stream: int | None) -> _core.Tensor:
         if stream == _streams.UNORDERED:
@@ -159,8 +156,6 @@ class _BufferSource(JaxSource):
         return super().reclaim(exported) if compute is None else (compute, None)
 
     def is_aliased(self) -> bool:
-        if self.shares_a_buffer:
-            return True
         entries = ledger_entries(self)
         if self.info.device[0] == CPU:
             # Memory that was moved or copied in is no more JAX's to give away than a loan is.
@@ -269,8 +264,8 @@ def _claim_together(units: list[JaxSource]) -> None:
     is_on_cpu = units[0].info.device[0] == CPU
     handles = [unit.handle() for unit in units]
     if (not is_on_cpu or moves.can_reserve(nbytes)) and moves.donate(handles, results):
-        if is_on_cpu:
-            jax.block_until_ready(results)  # So its copies count against the next reservation.
+        for array in results[0] if is_on_cpu else ():
+            array.block_until_ready()  # So any copy counts against the next reservation.
     elif len(units) > 1:
         _claim_together(units[: len(units) // 2])
         _claim_together(units[len(units) // 2 :])
