@@ -11,7 +11,7 @@ PACKAGE = pathlib.Path(xla_bridge.__file__).parent
 # A module may import its own layer and the later ones. Adapters come first among `frameworks`.
 LAYERS = [
     *("__main__", "_doctor", "__init__", "pjrt", "_api", "_gradients", "_hand_off"),
-    *("frameworks.torch_xla", "frameworks.torch", "frameworks.jax"),
+    *("frameworks.torchax", "frameworks.torch_xla", "frameworks.torch", "frameworks.jax"),
     *("frameworks", "_errors", "_core"),
 ]
 

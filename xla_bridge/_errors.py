@@ -40,6 +40,8 @@ class InvalidTensorError(BridgeError, BufferError):
 class ShardingError(InvalidTensorError, ValueError):
     """A tensor does not fit a sharding. It is a `ValueError` too, as JAX's own is."""
 
+    __module__ = "xla_bridge"
+
 
 class LoanError(BridgeError, TimeoutError):
     """`borrow` cannot get its memory back, or the memory was written while on loan."""

@@ -58,6 +58,7 @@ class Listing {
     ledger.stats.live_loans -= entry_.ownership == Ownership::kLoan ? 1 : 0;
   }
 
+  const Owner& memory() const { return memory_; }
   const LedgerEntry& entry() const { return entry_; }
 
   // Moves it from the list to its index. Requires the ledger's lock.
@@ -82,7 +83,7 @@ class Listing {
   Index::iterator position_;
 };
 
-// Whether `matches` holds for an entry that overlaps `bytes`.
+// Whether `matches` holds for a listing that overlaps `bytes`.
 template <typename Predicate>
 bool AnyOverlapping(ByteRange bytes, Predicate matches) {
   Ledger& ledger = ProcessWide<Ledger>();
@@ -94,8 +95,9 @@ bool AnyOverlapping(ByteRange bytes, Predicate matches) {
     const uintptr_t longest = (uintptr_t{2} << k) - 1;
     auto it = index.lower_bound(bytes.begin - std::min(bytes.begin, longest));
     for (; it != index.end() && it->first < bytes.end; ++it) {
-      const LedgerEntry& entry = it->second->entry();
-      if (entry.bytes.end > bytes.begin && matches(entry)) return true;
+      const Listing& listing = *it->second;
+      if (listing.entry().bytes.end > bytes.begin && matches(listing))
+        return true;
     }
   }
   return false;
@@ -112,7 +114,8 @@ Tensor EnterInLedger(Tensor tensor, Ownership ownership,
 
 std::vector<LedgerEntry> FindInLedger(ByteRange bytes) {
   std::vector<LedgerEntry> found;
-  AnyOverlapping(bytes, [&](const LedgerEntry& entry) {
+  AnyOverlapping(bytes, [&](const Listing& listing) {
+    const LedgerEntry& entry = listing.entry();
     const auto is_alike = [&](const LedgerEntry& other) {
       return other.ownership == entry.ownership &&
              other.lender == entry.lender && other.borrower == entry.borrower;
@@ -125,15 +128,30 @@ std::vector<LedgerEntry> FindInLedger(ByteRange bytes) {
   return found;
 }
 
+Tensor WithoutFormerHolder(Tensor tensor, std::string_view holder) {
+  const ByteRange bytes = tensor.info().Extent();
+  Owner before;
+  AnyOverlapping(bytes, [&](const Listing& listing) {
+    const LedgerEntry& entry = listing.entry();
+    if (entry.ownership != Ownership::kLoan && entry.borrower == holder &&
+        entry.bytes.begin == bytes.begin && entry.bytes.end == bytes.end) {
+      before = listing.memory();
+    }
+    return before != nullptr;
+  });
+  if (before != nullptr) tensor.set_owner(std::move(before));
+  return tensor;
+}
+
 int64_t CountInLedger(ByteRange bytes) {
   int64_t count = 0;
-  AnyOverlapping(bytes, [&](const LedgerEntry&) { return ++count, false; });
+  AnyOverlapping(bytes, [&](const Listing&) { return ++count, false; });
   return count;
 }
 
 bool IsOnLoan(ByteRange bytes) {
-  return AnyOverlapping(bytes, [](const LedgerEntry& entry) {
-    return entry.ownership == Ownership::kLoan;
+  return AnyOverlapping(bytes, [](const Listing& listing) {
+    return listing.entry().ownership == Ownership::kLoan;
   });
 }
 

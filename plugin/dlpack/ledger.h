@@ -34,6 +34,11 @@ Tensor EnterInLedger(Tensor tensor, Ownership ownership,
 // does not depend on how many entries lie elsewhere.
 std::vector<LedgerEntry> FindInLedger(ByteRange bytes);
 
+// If `tensor` is exactly what a move or a copy gave to `holder`, returns it
+// with the owner that the memory had before. So memory that moves on and on
+// holds no chain of the tensors that it has been.
+Tensor WithoutFormerHolder(Tensor tensor, std::string_view holder);
+
 // How many entries overlap `bytes`.
 int64_t CountInLedger(ByteRange bytes);
 

@@ -84,7 +84,10 @@ Wording Word(Reason reason, const TensorInfo& source, const Destination& to) {
       return {"it holds bools whose bytes are neither 0 nor 1"};
     case kOverflow:
       return {StrCat("it holds a value that does not fit in ",
-                     source.dtype.Narrowed().name())};
+                     to.cast.value_or(source.dtype.Narrowed()).name())};
+    case kCast:
+      return {StrCat("it is cast from ", dtype, " to ",
+                     to.cast.value_or(source.dtype).name())};
     case kRequested:
       return {"copy=True was given"};
     case kStrides:
@@ -118,7 +121,8 @@ Wording Word(Reason reason, const TensorInfo& source, const Destination& to) {
       return {StrCat(target, " cannot view foreign ", dtype, " memory on ",
                      DeviceName(to.device))};
     case kNoDType:
-      return {StrCat(target, " has no dtype ", dtype)};
+      return {StrCat(target, " has no dtype ",
+                     to.cast.value_or(source.dtype).name())};
     case kSmall:
       return {"it is donated, and so small that a copy is quicker than a move"};
   }
@@ -128,7 +132,7 @@ Wording Word(Reason reason, const TensorInfo& source, const Destination& to) {
 std::vector<Wording> WordAll(Reasons reasons, const TensorInfo& source,
                              const Destination& to) {
   std::vector<Wording> all;
-  for (Reasons bit = 1; bit <= kSmall; bit <<= 1) {
+  for (Reasons bit = 1; bit <= kCast; bit <<= 1) {
     if ((reasons & bit) != 0) {
       all.push_back(Word(static_cast<Reason>(bit), source, to));
     }
@@ -147,7 +151,7 @@ bool CouldView(const TensorInfo& source, Reasons reasons, const Destination& to,
   Request row_major;
   row_major.row_major = true;
   const Destination there{to.capabilities, device};
-  return (reasons & (kUnresolved | kBoolBytes | kNarrowing)) == 0 &&
+  return (reasons & (kUnresolved | kBoolBytes | kNarrowing | kCast)) == 0 &&
          WhyNotView(source, there, row_major) == 0;
 }
 
@@ -188,6 +192,13 @@ Plan WithMethod(Plan plan, const TensorInfo& source, const Destination& to,
 Reasons FactsToScan(const TensorInfo& source, const Destination& to,
                     const Request& request) {
   if (Narrows(source, to) && request.narrow == Narrow::kCheck) return kOverflow;
+  if (to.cast) {
+    const bool may_overflow =
+        to.cast->itemsize() <= source.dtype.itemsize() ||
+        to.cast->dlpack().code != source.dtype.dlpack().code;
+    return may_overflow && request.narrow != Narrow::kAllow ? kOverflow
+                                                            : Reasons{0};
+  }
   // XLA writes only 0 and 1, and a scan on a device would stall its stream.
   if (source.dtype.is_bool() && source.access != Access::kImmutable &&
       HostCanRead(source.device)) {
@@ -199,15 +210,19 @@ Reasons FactsToScan(const TensorInfo& source, const Destination& to,
 Plan MakePlan(const TensorInfo& source, Reasons facts, const Destination& to,
               const Request& request) {
   const bool narrows = Narrows(source, to);
-  const DType dtype = narrows ? source.dtype.Narrowed() : source.dtype;
+  const DType dtype =
+      narrows ? source.dtype.Narrowed() : to.cast.value_or(source.dtype);
   if (!to.capabilities.dtypes[dtype.index()]) {
     return {Action::kRefuse, kNoDType, dtype};
   }
   if (narrows && (request.narrow == Narrow::kRaise || (facts & kOverflow))) {
     return {Action::kRefuse, kNarrowing | (facts & kOverflow), dtype};
   }
+  if (to.cast && (facts & kOverflow))
+    return {Action::kRefuse, kOverflow, dtype};
 
   Reasons reasons = facts | (narrows ? kNarrowing : Reasons{0});
+  if (to.cast) reasons |= kCast;
   if (request.copy == true) reasons |= kRequested;
   if (!CanAddress(to.device, source.device)) reasons |= kOtherMemory;
   if ((reasons & kNeedsTransfer) == 0) {
@@ -241,7 +256,8 @@ std::optional<Plan> PlanAlias(const TensorInfo& source, Reasons facts,
 
 Plan Revise(Plan plan, Reason late_fact, const Request& request) {
   if (late_fact == kOverflow) {
-    return {Action::kRefuse, kNarrowing | kOverflow, plan.dtype};
+    return {Action::kRefuse, (plan.reasons & kNarrowing) | kOverflow,
+            plan.dtype};
   }
   if (request.copy == false) return {Action::kRefuse, late_fact, plan.dtype};
   plan.action = Action::kCopy;
@@ -269,6 +285,12 @@ Error Refusal(const Plan& plan, const TensorInfo& source, const Destination& to,
     return {ErrorKind::kInvalidTensor,
             StrCat("Cannot hand off ", subject, ": ", causes,
                    ". Cast it to a dtype that both sides have.")};
+  }
+  if (plan.reasons == kOverflow && to.cast) {
+    return {ErrorKind::kNarrowing,
+            StrCat("Cannot cast ", subject, ": ", causes,
+                   ". Choose a wider dtype, or pass narrow=\"allow\" to "
+                   "to_jax or convert.")};
   }
   if ((plan.reasons & kOverflow) ||
       ((plan.reasons & kNarrowing) && request.narrow == Narrow::kRaise)) {

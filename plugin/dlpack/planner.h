@@ -48,7 +48,7 @@ enum Reason : uint32_t {
   kPartitioned = 1 << 2,  // No one buffer holds all of it.
   kAliased = 1 << 3,      // Something else can reach donated memory.
   kBoolBytes = 1 << 4,    // A bool is neither 0 nor 1.
-  kOverflow = 1 << 5,     // Narrowing would change a value.
+  kOverflow = 1 << 5,     // Narrowing or a cast would change a value.
   // What the planner finds.
   kRequested = 1 << 6,
   kStrides = 1 << 7,
@@ -62,6 +62,7 @@ enum Reason : uint32_t {
   kNoDType = 1 << 15,
   // Another fact: a move would cost more than a copy of this donated memory.
   kSmall = 1 << 16,
+  kCast = 1 << 17,
 };
 using Reasons = uint32_t;
 
@@ -89,6 +90,8 @@ struct Destination {
   bool narrows = false;         // It cannot hold wide dtypes just now.
   bool imports = true;          // It can adopt foreign memory on this device.
   bool imports_source = false;  // It can also do so where the source is.
+  // Another dtype that the caller wants. `narrows` is then false.
+  std::optional<DType> cast = std::nullopt;
 };
 
 enum class Narrow : uint8_t { kCheck, kAllow, kRaise };

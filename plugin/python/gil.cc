@@ -16,8 +16,10 @@ namespace nb = nanobind;
 namespace xla_bridge {
 namespace {
 
-// How long exit waits for a release that another thread has begun.
-constexpr std::chrono::seconds kExitPatience{2};
+// How long exit waits for a release or a call that another thread has begun.
+constexpr std::chrono::seconds kExitPatience{10};
+
+thread_local int own_calls = 0;  // This thread's live DelaysExit objects.
 
 struct Release {
   void (*function)(void*);
@@ -36,6 +38,7 @@ struct State {
   std::vector<Release> queue;  // Guarded by `mutex`.
   std::atomic<bool> any_queued{false};
   std::atomic<int> in_progress{0};
+  std::atomic<int> calls{0};
   std::atomic<bool> exiting{false};
   std::thread::id exiting_thread;  // Written before `exiting`.
 };
@@ -87,9 +90,9 @@ void AtExit() {
   {
     const nb::gil_scoped_release unlocked;
     const auto deadline = std::chrono::steady_clock::now() + kExitPatience;
-    while (state.in_progress > 0 &&
+    while ((state.in_progress > 0 || state.calls > own_calls) &&
            std::chrono::steady_clock::now() < deadline) {
-      std::this_thread::yield();
+      std::this_thread::sleep_for(std::chrono::microseconds(100));
     }
   }
   RunQueuedReleases();
@@ -133,12 +136,38 @@ void RunQueuedReleases() {
   for (const Release& release : queue) release.Run();
 }
 
+DelaysExit::DelaysExit() {
+  State& state = GetState();
+  if (state.exiting && own_calls == 0 &&
+      std::this_thread::get_id() != state.exiting_thread) {
+    PyErr_SetNone(PyExc_SystemExit);
+    throw nb::python_error();
+  }
+  ++own_calls;
+  ++state.calls;
+}
+
+DelaysExit::~DelaysExit() {
+  --own_calls;
+  --GetState().calls;
+}
+
+ReleaseGilFor::~ReleaseGilFor() {
+  // Exit has run out of patience with this thread, which now just waits for it.
+  const State& state = GetState();
+  while (released_ && state.exiting && Py_IsInitialized() == 0 &&
+         std::this_thread::get_id() != state.exiting_thread) {
+    std::this_thread::sleep_for(kExitPatience);
+  }
+}
+
 void InstallReleaseHooks() {
   pthread_atfork([] { GetState().mutex.lock(); },
                  [] { GetState().mutex.unlock(); },
                  [] {
                    GetState().mutex.unlock();
                    GetState().in_progress = 0;  // Those threads are gone.
+                   GetState().calls = own_calls;
                  });
   nb::module_::import_("atexit").attr("register")(nb::cpp_function(AtExit));
 }

@@ -28,6 +28,18 @@ void RunQueuedReleases();
 // Registers the exit and fork hooks that the above rely on.
 void InstallReleaseHooks();
 
+// Marks a call that may give up the GIL. Python ends a daemon thread that asks
+// for the GIL during its shutdown, which aborts the process if C++ frames are
+// in the way. So exit waits for these calls, and another thread that starts one
+// afterwards gets a SystemExit, which ends it quietly.
+class DelaysExit {
+ public:
+  DelaysExit();
+  DelaysExit(const DelaysExit&) = delete;
+  DelaysExit& operator=(const DelaysExit&) = delete;
+  ~DelaysExit();
+};
+
 // Lets other threads run during work on `nbytes` of memory, unless getting the
 // GIL back would cost more than the work.
 class ReleaseGilFor {
@@ -35,6 +47,9 @@ class ReleaseGilFor {
   explicit ReleaseGilFor(int64_t nbytes) {
     if (nbytes >= kWorthReleasing) released_.emplace();
   }
+  ReleaseGilFor(const ReleaseGilFor&) = delete;
+  ReleaseGilFor& operator=(const ReleaseGilFor&) = delete;
+  ~ReleaseGilFor();
 
  private:
   static constexpr int64_t kWorthReleasing = int64_t{64} << 10;

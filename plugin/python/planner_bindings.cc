@@ -69,6 +69,10 @@ void BindPlatforms(nb::module_& m) {
   m.def("can_address", CanAddress);
   m.def("check_stream", CheckStream, "memory"_a, "stream"_a.none());
   m.def("device_name", DeviceName);
+  m.def("dlpack_dtype", [](std::string_view name) {
+    const DLDataType type = DType::FromName(name).dlpack();
+    return nb::make_tuple(type.code, type.bits, type.lanes);
+  });
 }
 
 }  // namespace
@@ -119,6 +123,10 @@ void BindPlanner(nb::module_& m) {
           "name"_a, nb::kw_only(), "alignment"_a = 1, "layouts"_a, "dtypes"_a,
           "copied_dtypes"_a = nb::tuple(), "honors_read_only"_a = false,
           "reads_late"_a = false, "has_allocator"_a = true)
+      .def("has_dtype",
+           [](const Capabilities& self, std::string_view name) {
+             return self.dtypes.test(DType::FromName(name).index());
+           })
       .def(
           "can_view",
           [](const Capabilities& self, const TensorInfo& info, bool row_major) {

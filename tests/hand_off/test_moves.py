@@ -342,7 +342,7 @@ class FailureTest(parameterized.TestCase):
                 assert all(isinstance(item, jax.Array) for item in items)
                 return super().__new__(cls, items)
 
-        with self.assertRaises(AssertionError) as caught:
+        with self.assertRaisesRegex(xb.InvalidTensorError, "a OnlyJax cannot be") as caught:
             xb.to_torch(OnlyJax([make("jax", ramp(4))]), donate=True, copy=True)
         assert_holds(caught.exception.salvaged["[0]"], ramp(4))
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib.util
 import sys
+import types
 from typing import Any, NamedTuple
 
 from xla_bridge import _core, frameworks
@@ -126,7 +127,7 @@ class _AnyDevice(Adapter):
 
 
 @_streams.keeping_current_device
-def map_device(device: Any, to: str) -> Any:
+def map_device(device: Any, to: str | types.ModuleType) -> Any:
     """Returns what the framework `to` calls the hardware that `device` names.
 
         xb.map_device(torch.device("cuda:1"), "jax")
@@ -139,11 +140,12 @@ def map_device(device: Any, to: str) -> Any:
     Raises:
         DeviceError: That framework has no such device.
     """
-    target = _AnyDevice() if to == "dlpack" else frameworks.named(to)
+    is_dlpack = isinstance(to, str) and to.lower() == "dlpack"
+    target = _AnyDevice() if is_dlpack else frameworks.named(to)
     try:
         hardware = device_argument.resolve(device, target)
         placed = target.place(hardware, hardware)
     except DeviceError as error:
         raise DeviceError(f"Cannot map {device!r}: {error}.") from None
     # Pinned and managed memory have DLPack names of their own.
-    return _dlpack(hardware) if to == "dlpack" else target.devices()[placed]
+    return _dlpack(hardware) if is_dlpack else target.devices()[placed]

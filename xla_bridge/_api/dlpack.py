@@ -121,7 +121,9 @@ def check_tensor(x: Any) -> None:
 
 @functools.cache
 def _stock_like_jax() -> _core.Target:
-    return target_of(frameworks.named("jax").variant(keeps_own=False, guards_lenders=False))
+    return target_of(
+        frameworks.named("jax").variant(keeps_own=False, guards_lenders=False, takes_trees=False)
+    )
 
 
 def _is_versioned(stream: int | None, max_version: tuple[int, int] | None) -> bool:

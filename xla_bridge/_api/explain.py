@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import types
 from typing import Any, NamedTuple
 
 from xla_bridge import _core
 from xla_bridge._api import tables
 from xla_bridge._api.hand_offs import Narrow, Order
+from xla_bridge._hand_off import hidden_tensors
 from xla_bridge._hand_off.targets import TARGETS
 from xla_bridge._hand_off.uncompiled import uncompiled
 
@@ -24,14 +26,16 @@ class Entry(NamedTuple):
 
 
 class Report(list[Entry]):
-    """A list of entries that prints as a table."""
+    """A list of entries that prints as a table, above the warnings of the hand-off."""
+
+    _warnings: tuple[str, ...] = ()
 
     def __repr__(self) -> str:
         rows = [
             (e.path or "(tensor)", e.action, tables.size(e.nbytes), "; ".join(e.reasons))
             for e in self
         ]
-        return tables.render(("leaf", "action", "size", "why"), rows)
+        return "\n".join([tables.render(("leaf", "action", "size", "why"), rows), *self._warnings])
 
 
 def _entry(plan: _core.LeafPlan, plans: list[_core.LeafPlan]) -> Entry:
@@ -52,13 +56,14 @@ def _entry(plan: _core.LeafPlan, plans: list[_core.LeafPlan]) -> Entry:
 @uncompiled
 def explain(
     tree: Any,
-    to: str = "jax",
+    to: str | types.ModuleType = "jax",
     *,
     device: Any = None,
     copy: bool | None = None,
     donate: bool = False,
     order: Order = "K",
     narrow: Narrow = "check",
+    dtype: Any = None,
 ) -> Report:
     """Returns the plan that `convert` would carry out for each tensor, and moves nothing.
 
@@ -71,5 +76,7 @@ def explain(
     for it, and `nbytes`.
     """
     request = _core.Request(copy, donate, order, narrow)
-    plans = TARGETS[to].explain(tree, device, request)
-    return Report(_entry(plan, plans) for plan in plans)
+    plans = TARGETS[to].explain(tree, device, dtype, request)
+    report = Report(_entry(plan, plans) for plan in plans)
+    report._warnings = tuple(hidden_tensors.describe(tree))
+    return report

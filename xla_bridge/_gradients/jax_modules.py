@@ -17,6 +17,7 @@ import jax.numpy as jnp
 import numpy as np
 import torch
 
+from xla_bridge import frameworks
 from xla_bridge._gradients.jax_in_torch import WrappedJax
 from xla_bridge._gradients.jax_operator import is_traced
 from xla_bridge._gradients.kernels import encode
@@ -29,10 +30,6 @@ _MODE_FLAGS = {"train": True, "training": True, "is_training": True, "determinis
 _REPLAYABLE_CALLS = 1024
 
 _Modes = tuple[tuple[tuple[Any, ...], bool], ...]
-
-
-def _is_instance(value: Any, module: str, name: str) -> bool:
-    return module in sys.modules and isinstance(value, getattr(sys.modules[module], name))
 
 
 def _parameters_of(function: Any) -> Mapping[str, inspect.Parameter]:
@@ -109,7 +106,7 @@ def _needs_key(function: Any, tree: Any) -> bool:
     # Equinox's layers all take an optional key, and of them only Dropout draws from it.
     if (key := _parameters_of(function).get("key")) is None:
         return False
-    is_dropout = functools.partial(_is_instance, module="equinox.nn", name="Dropout")
+    is_dropout = functools.partial(frameworks.is_instance, module="equinox.nn", name="Dropout")
     return key.default is key.empty or any(map(is_dropout, jax.tree.leaves(tree, is_dropout)))
 
 
@@ -142,16 +139,16 @@ def _function_model(apply: Any, params: Any) -> _Model:
 
 
 def _model_of(model: Any, params: Any) -> _Model:
-    if _is_instance(model, "flax.linen", "Module") or not callable(model):
+    if frameworks.is_instance(model, "flax.linen", "Module") or not callable(model):
         raise TypeError(
             f"wrap_jax_module cannot call a {type(model).__name__} on its own. Pass a callable "
             "pytree, or a function and its parameters: wrap_jax_module(model.apply, variables)."
         )
-    if params is None and _is_instance(model, "flax.nnx", "Module"):
+    if params is None and frameworks.is_instance(model, "flax.nnx", "Module"):
         return _nnx_model(model)
-    if params is None or _is_instance(params, "equinox.nn", "State"):
+    if params is None or frameworks.is_instance(params, "equinox.nn", "State"):
         return _pytree_model(model, params)
-    if _is_instance(getattr(model, "__self__", None), "flax.linen", "Module"):
+    if frameworks.is_instance(getattr(model, "__self__", None), "flax.linen", "Module"):
         return _linen_model(model, params)
     return _function_model(model, params)
 

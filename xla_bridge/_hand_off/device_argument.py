@@ -21,7 +21,8 @@ def is_pair(device: Any) -> bool:
 
 def follows_torch_xla(device: Any) -> bool:
     """Whether `device` means whichever of torch_xla's devices is the current one."""
-    return (device if isinstance(device, str) else getattr(device, "type", None)) == "xla"
+    name = device.lower() if isinstance(device, str) else getattr(device, "type", None)
+    return name == "xla"
 
 
 def resolve(device: Any, target: Adapter, near: Device | None = None) -> Device:
@@ -43,9 +44,9 @@ def resolve(device: Any, target: Adapter, near: Device | None = None) -> Device:
 
 
 def _parse(text: str, target: Adapter, near: Device | None) -> Device:
-    name, colon, index = text.partition(":")
+    name, colon, index = text.lower().partition(":")
     if name == "xla":
-        return resolve(frameworks.named("torch_xla").identify(text), target, near)
+        return resolve(frameworks.named("torch_xla").identify(text.lower()), target, near)
     platforms = [_core.platform_named(alias) for alias in _ALIASES.get(name, (name,))]
     types = [platform.device_type for platform in platforms if platform is not None]
     if not types or (colon and not (index.isdecimal() and int(index) < 2**31)):

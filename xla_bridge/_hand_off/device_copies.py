@@ -24,15 +24,17 @@ def read(source: Source) -> _core.Tensor:
     return source.host
 
 
-def scan(source: Source, facts: int) -> int:
-    """Returns those of `facts` that the elements of `source` bear out."""
+def scan(source: Source, facts: int, dtype: str) -> int:
+    """Returns those of `facts` that the elements bear out, for a result of `dtype`."""
     if not source.facts and not _core.host_can_read(source.info.device):
         # JAX would compile its check for each new shape, and batches of tokens keep changing shape.
-        overflows = source.overflows()
+        overflows = source.overflows(dtype)
         if overflows is None:
-            overflows = _by_jax().overflows(source)
+            overflows = _by_jax().overflows(source, dtype)
         if overflows is not None:
             return facts & _core.OVERFLOW if overflows else 0
+    if facts == _core.OVERFLOW:
+        return facts if _core.cast_overflows(read(source), dtype) else 0
     return _core.scan(read(source), facts)
 
 

@@ -13,7 +13,16 @@ from xla_bridge._errors import (
     InvalidTensorError,
     NarrowingError,
 )
-from xla_bridge._hand_off import device_argument, device_copies, moves, placement, trees
+from xla_bridge._hand_off import (
+    device_argument,
+    device_copies,
+    dtype_argument,
+    hidden_tensors,
+    loan_checks,
+    moves,
+    placement,
+    trees,
+)
 from xla_bridge.frameworks import _fences
 from xla_bridge.frameworks._adapter import Adapter
 from xla_bridge.frameworks._dlpack import Block, Device
@@ -57,6 +66,22 @@ def _by_adapter(sources: list[Source]) -> dict[Adapter, list[Source]]:
     return groups
 
 
+@functools.cache
+def _also_a_memory_error(cls: type[Exception]) -> type[Exception]:
+    return type(cls.__name__, (cls, MemoryError), {"__module__": cls.__module__})
+
+
+def _as_memory_error(error: BaseException) -> BaseException:
+    """Returns a framework's report of a failed allocation as one that is also a `MemoryError`."""
+    if isinstance(error, MemoryError) or not isinstance(error, Exception):
+        return error
+    if not frameworks.is_out_of_memory(error):
+        return error
+    both = _also_a_memory_error(type(error))(*error.args)  # type: ignore[arg-type]
+    vars(both).update(vars(error))
+    return both.with_traceback(error.__traceback__)
+
+
 class TargetHooks:
     """The hooks, in the order of the executor's steps.
 
@@ -67,15 +92,22 @@ class TargetHooks:
     def __init__(self, adapter: Adapter, target_of: Callable[[Adapter], _core.Target]) -> None:
         self.adapter = adapter
         self._target_of = target_of
+        self.check_loan = (
+            functools.partial(loan_checks.checked, adapter) if loan_checks.IS_ON else None
+        )
 
     # Describing.
 
-    def describe(self, value: Any) -> Source | None:
+    def describe(self, value: Any, is_root: bool) -> Source | None:
         """Returns None for a leaf that passes through."""
         owner = frameworks.owner_of(value)
         if owner is None or (owner is self.adapter and owner.is_traced(value)):
             return None
+        if not is_root and owner.passes_through(value):
+            return None
         return owner.describe(value, self.adapter.checked_stream)
+
+    warn_of_hidden_tensors = staticmethod(hidden_tensors.warn)
 
     def prepare(self, sources: list[Source]) -> None:
         for owner, group in _by_adapter(sources).items():
@@ -90,7 +122,9 @@ class TargetHooks:
     def devices_of_leaves(self, device: Any, tree: Any) -> list[Any] | None:
         if device_argument.is_pair(device) or not trees.open_node(device):
             return None
-        return trees.broadcast_prefix(device, tree, device_argument.is_pair)
+        return trees.broadcast_prefix("device", device, tree, device_argument.is_pair)
+
+    dtypes_of_leaves = staticmethod(dtype_argument.of_leaves)
 
     def place(self, source: Source, device: Any, request: _core.Request) -> _Placement:
         placed = placement.place(self.adapter, source, device, request)
@@ -127,8 +161,11 @@ class TargetHooks:
     # Acting.
 
     def claim(self, sources: list[Source]) -> None:
-        for owner, group in _by_adapter(sources).items():
-            owner.claim(group)
+        try:
+            for owner, group in _by_adapter(sources).items():
+                owner.claim(group)
+        except Exception as error:
+            raise _as_memory_error(error) from error.__cause__
 
     def adoption(self, memory: Device, device: Device) -> _Adoption:
         target = self.adapter
@@ -157,7 +194,7 @@ class TargetHooks:
 
         A clause becomes a sentence. Any other error stays the same object, and gains a note.
         """
-        subject = trees.subject(path)
+        subject, error = trees.subject(path), _as_memory_error(error)
         if isinstance(error, _RAISED_AS_CLAUSES) and not hasattr(error, "_path"):
             error.args = (f"Cannot hand off {subject}: {error}.",)
             vars(error)["_path"] = path

@@ -17,6 +17,7 @@ def run(
     donate: bool,
     order: str = "K",
     narrow: str = "check",
+    dtype: Any = None,
     then: Callable[[Any], Any] | None = None,
 ) -> Any:
     """Returns the hand-off of `tree`, or `then` of it.
@@ -26,7 +27,7 @@ def run(
     """
     kept: list[Any] = []
     try:
-        result = target.hand_off(tree, device, copy, donate, order, narrow, kept)
+        result = target.hand_off(tree, device, copy, donate, order, narrow, kept, dtype)
         return result if then is None else then(result)
     except BaseException as error:
         if kept and donate:

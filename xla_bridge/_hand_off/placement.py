@@ -42,6 +42,7 @@ def is_lasting(target: Adapter, source: Source, device: Any, placement: Placemen
     return (
         target.places_alike
         and not isinstance(device, Placer)
+        and placement.is_fixed
         and not device_argument.follows_torch_xla(device)
         and all(s.device[0] == CPU or s.device == source.info.device for s in placement.shards)
     )

@@ -32,12 +32,18 @@ def make_target(adapter: Adapter) -> _core.Target:
 target_of = functools.cache(make_target)
 
 
-class _Targets(dict[str, _core.Target]):
+class _Targets(dict[Any, _core.Target]):
     @uncompiled
-    def __missing__(self, name: str) -> _core.Target:
+    def __missing__(self, name: Any) -> _core.Target:
         target = self[name] = target_of(frameworks.named(name))
         return target
 
 
+@functools.cache
+def uncommitted_jax() -> _core.Target:
+    """Returns JAX as the target of `committed=False`, whose default device may change."""
+    return target_of(frameworks.named("jax").variant(commits=False, places_alike=False))
+
+
 TARGETS = _Targets()
-device_caches += [TARGETS.clear, target_of.cache_clear]
+device_caches += [TARGETS.clear, target_of.cache_clear, uncommitted_jax.cache_clear]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import sys
 from collections.abc import Callable, Mapping, MutableMapping, Sequence
 from typing import Any
 
@@ -36,6 +37,25 @@ def _open_mapping(mapping: Mapping[Any, Any]) -> Node:
     return [mapping[key] for key in keys], lambda: [f"[{key!r}]" for key in keys], rebuild
 
 
+def _open_tensor_dict(tensors: Any) -> Node:
+    keys = list(tensors.keys())
+    before = [tensors[key] for key in keys]
+
+    def rebuild(children: list[Any]) -> Any:
+        items = dict(zip(keys, children, strict=True))
+        changed = (new for new, old in zip(children, before, strict=True) if new is not old)
+        tensordict = sys.modules["tensordict"]
+        if not all(
+            isinstance(each, sys.modules["torch"].Tensor | tensordict.TensorDictBase)
+            for each in changed
+        ):
+            return items  # It can hold no other framework's tensors.
+        names = tensors.names if any(tensors.names) else None
+        return tensordict.TensorDict(items, tensors.batch_size, names=names)
+
+    return before, lambda: [f"[{key!r}]" for key in keys], rebuild
+
+
 def _open_sequence(sequence: Any) -> Node:
     cls = type(sequence)
     if isinstance(sequence, tuple) and hasattr(cls, "_fields"):
@@ -56,7 +76,11 @@ def _open_sequence(sequence: Any) -> Node:
 def open_node(value: Any) -> Node | None:
     """Returns the parts of a container, or None for a leaf."""
     cls = type(value)
+    node: Node | None
     if (adapter := frameworks.owner_of(value)) is not None:
+        # A Flax variable forwards `__dlpack__` to its array, and must not be replaced by that.
+        if not frameworks.is_known_type(cls) and (node := frameworks.open_registered_node(value)):
+            return node
         if hasattr(cls, "__dlpack__") or _core.is_capsule(value):
             with _core.KeepCurrentDevice():  # Making a describer may try its framework out.
                 TYPES.add(cls, adapter.describer(cls))
@@ -64,7 +88,9 @@ def open_node(value: Any) -> Node | None:
     # JAX would sort a dict's keys and drop its attributes, so these come before its registry.
     if isinstance(value, dict):
         return _open_mapping(value)
-    node: Node | None = frameworks.open_registered_node(value)
+    if frameworks.is_instance(value, "tensordict", "TensorDictBase"):
+        return _open_tensor_dict(value)
+    node = frameworks.open_registered_node(value)
     if node is not None:
         return node
     if isinstance(value, Mapping):
@@ -86,8 +112,10 @@ def subject(path: str) -> str:
     return f"tree{path}" if path else "the tensor"
 
 
-def broadcast_prefix(prefix: Any, tree: Any, is_leaf: Callable[[Any], bool]) -> list[Any]:
-    """Returns, for each leaf of `tree`, the leaf of `prefix` above it."""
+def broadcast_prefix(
+    option: str, prefix: Any, tree: Any, is_leaf: Callable[[Any], bool]
+) -> list[Any]:
+    """Returns, for each leaf of `tree`, the leaf above it of `prefix`, which is `option`."""
     found: list[Any] = []
     stack = [(prefix, tree, "")]
     while stack:
@@ -101,7 +129,7 @@ def broadcast_prefix(prefix: Any, tree: Any, is_leaf: Callable[[Any], bool]) -> 
         labels = [] if inner is None else inner[1]()
         if inner is None or parts.keys() != set(labels):
             raise ValueError(
-                f"device is not a prefix of the tree: device{path} has the entries "
+                f"{option} is not a prefix of the tree: {option}{path} has the entries "
                 f"{', '.join(parts) or 'none'}, and tree{path} has {', '.join(labels) or 'none'}."
             )
         pairs = zip(labels, inner[0], strict=True)

@@ -11,6 +11,7 @@ import importlib
 import pkgutil
 import sys
 import threading
+import types
 from typing import Any
 
 from xla_bridge import _core
@@ -29,12 +30,19 @@ def built_in_names() -> tuple[str, ...]:
 
 
 @functools.cache
-def named(name: str) -> Adapter:
-    if name in _registered:
-        return _registered[name]
+def named(framework: str | types.ModuleType) -> Adapter:
+    """Returns the adapter for a framework's name, in any letter case, or for its module."""
+    is_module = isinstance(framework, types.ModuleType)
+    given = framework.__name__.partition(".")[0] if is_module else framework  # type: ignore[union-attr]
+    if not isinstance(given, str):
+        raise TypeError(f"A framework is given by its name or its module, got {given!r}.")
+    name = given.lower()
+    spellings = {known.lower(): adapter for known, adapter in _registered.items()}
+    if given in _registered or (name in spellings and name not in built_in_names()):
+        return _registered.get(given) or spellings[name]
     if name not in built_in_names():
         names = ", ".join((*built_in_names(), *_registered))
-        raise ValueError(f"There is no framework named {name!r}. Choose from {names}.")
+        raise ValueError(f"There is no framework named {given!r}. Choose from {names}.")
     try:
         adapter: Adapter = importlib.import_module(f"{__name__}.{name}").ADAPTER
     except ModuleNotFoundError as error:
@@ -48,13 +56,15 @@ def named(name: str) -> Adapter:
     return adapter
 
 
-def register(adapter: Adapter, types: tuple[type, ...]) -> None:
-    """Adds a framework whose tensors are `types`.
+def register(adapter: Adapter, classes: tuple[type, ...]) -> None:
+    """Adds a framework whose tensors are `classes`.
 
     The native table of types needs no update. Its row for a type that has no adapter has no fast
     path, so every such value comes to `owner_of`.
     """
-    owners = [(cls, _owner_of_type(cls)) for cls in types]  # This may import, so it takes no lock.
+    owners = [
+        (cls, _owner_of_type(cls)) for cls in classes
+    ]  # This may import, so it takes no lock.
     with _registering:
         if adapter.name in (*built_in_names(), *_registered, _producers.ADAPTER.name):
             raise ValueError(f"There is already a framework named {adapter.name!r}.")
@@ -84,12 +94,28 @@ def _owner_of_type(cls: type) -> Adapter | None:
     return next((adapter for adapter in adapters if adapter.owns(cls)), None)
 
 
+def is_instance(value: Any, module: str, name: str) -> bool:
+    """As `isinstance`, without importing a module that nobody uses."""
+    return module in sys.modules and isinstance(value, getattr(sys.modules[module], name))
+
+
+def is_known_type(cls: type) -> bool:
+    """Whether a framework owns `cls`, as opposed to its merely speaking DLPack."""
+    return _owner_of_type(cls) is not None
+
+
 def owner_of(value: Any) -> Adapter | None:
     """Returns the adapter that can describe `value`, or None if it is no tensor."""
     adapter = _owner_of_type(type(value))  # type: ignore[arg-type]
     if adapter is None and (_core.is_capsule(value) or _producers.is_producer(value)):
         return _producers.ADAPTER
     return adapter
+
+
+def is_tensor(value: Any) -> bool:
+    """Whether a hand-off converts `value` where it is a leaf of a tree."""
+    owner = owner_of(value)
+    return owner is not None and not owner.passes_through(value)
 
 
 def identify_device(device: Any) -> Device | str | None:
@@ -101,6 +127,12 @@ def identify_device(device: Any) -> Device | str | None:
 def has_allocated(info: _core.TensorInfo) -> bool:
     """Whether a framework that is in use knows this GPU memory as its own allocator's."""
     return any(named(name).has_allocated(info) for name in built_in_names() if name in sys.modules)
+
+
+def is_out_of_memory(error: Exception) -> bool:
+    """Whether `error` is how a framework that is in use reports a failed allocation."""
+    adapters = *_added_sources, *(named(n) for n in ("jax", "torch") if n in sys.modules)
+    return any(adapter.is_out_of_memory(error) for adapter in adapters)
 
 
 def open_registered_node(value: Any) -> Any:

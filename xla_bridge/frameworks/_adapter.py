@@ -28,10 +28,14 @@ class TargetShard(NamedTuple):
 
 
 class Placement(NamedTuple):
-    """The shards of one result, and how to join their results if it is more than the one."""
+    """The shards of one result, and how to join their results if it is more than the one.
+
+    Unless it `is_fixed`, it follows the current mesh.
+    """
 
     shards: list[TargetShard]
     assemble: Callable[[list[Any]], Any] | None = None
+    is_fixed: bool = True
 
 
 class Adapter:
@@ -49,6 +53,8 @@ class Adapter:
             loan, which outlives it.
         places_alike: `place` and `arrange` depend on no current device or mode, so the executor
             may remember their answers.
+        takes_trees: Otherwise it takes one tensor, even if that is also a node of a pytree.
+        wrap: Makes its own tensor of each result, if it is a layer over another framework.
         secures_loans: Its loans outlast the call, and so come from `Source.lend`.
     """
 
@@ -61,6 +67,8 @@ class Adapter:
     keeps_cpu_ids = False
     keeps_own = True
     places_alike = True
+    takes_trees = True
+    wrap: Callable[[Any], Any] | None = None
     secures_loans = True
 
     def fast_paths(self) -> dict[str, bool]:
@@ -76,6 +84,10 @@ class Adapter:
     def describer(self, cls: type) -> _core.Describer | None:
         """Returns what describes the plain tensors of exactly `cls` with no hook, or None."""
         return None
+
+    def passes_through(self, value: Any) -> bool:
+        """Whether `value` holds no numbers, and so stays as it is inside a tree."""
+        return False
 
     def is_traced(self, value: Any) -> bool:
         """Whether `value` only stands for a tensor, inside one of its transformations."""
@@ -101,7 +113,15 @@ class Adapter:
         """Whether this GPU memory is known to be from its own allocator. The answer may be slow."""
         return False
 
-    # Its devices.
+    def is_out_of_memory(self, error: Exception) -> bool:
+        """Whether `error` is its way of saying that an allocation failed."""
+        return False
+
+    # Its dtypes and devices.
+
+    def dtype(self, name: str) -> Any:
+        """Returns its own object for a dtype that it has."""
+        return name
 
     def devices(self) -> Mapping[Device, Any]:
         """Returns its own object for each device that it can use."""

@@ -23,8 +23,13 @@ SUB_BYTE_DTYPES = frozenset(
     {"float6_e2m3fn", "float6_e3m2fn", "float4_e2m1fn", "int4", "uint4", "int2", "uint2"}
 )
 
-# The least magnitude that rounds to infinity as a float32.
-FLOAT32_OVERFLOW = 2.0**128 - 2.0**103
+# The least magnitude that rounds to infinity. A complex dtype has that of its parts.
+OVERFLOW_AT = {
+    "float16": 2.0**16 - 2.0**4,
+    "bfloat16": 2.0**128 - 2.0**119,
+    "float32": 2.0**128 - 2.0**103,
+    "complex64": 2.0**128 - 2.0**103,
+}
 
 # With this off, adapters use only the public names of their frameworks.
 PRIVATE_APIS = os.environ.get("XLA_BRIDGE_PRIVATE_APIS", "1") != "0"

@@ -65,6 +65,7 @@ class Exports(Adapter):
     """One consumer, as the arguments of `__dlpack__` describe it. Its tensors are capsules."""
 
     name = "dlpack"
+    takes_trees = False
 
     def __init__(self, stream: int | None, *, is_versioned: bool) -> None:
         self._stream = stream

@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from xla_bridge import _core
+from xla_bridge._errors import BridgeError
 from xla_bridge.frameworks._adapter import Adapter, StreamFor
 from xla_bridge.frameworks._dlpack import Device, Ownership
 from xla_bridge.frameworks._source import Source
@@ -75,6 +76,7 @@ class ClientAdapter(Adapter):
 
     name = "pjrt"
     keeps_cpu_ids = True
+    takes_trees = False
 
     def __init__(
         self,
@@ -142,6 +144,9 @@ class _AnyClient(Adapter):
 
     def owns(self, cls: type) -> bool:
         return issubclass(cls, BufferBase)
+
+    def is_out_of_memory(self, error: Exception) -> bool:
+        return isinstance(error, BridgeError) and getattr(error, "code", "") == "RESOURCE_EXHAUSTED"
 
     def describe(self, value: Any, stream_for: StreamFor) -> Source:
         return _BufferSource(value)

@@ -97,8 +97,8 @@ class Source:
         """Returns its values in host memory: its own if possible, else a finished copy."""
         return self.export(None) if _core.host_can_read(self.info.device) else None
 
-    def overflows(self) -> bool | None:
-        """Whether narrowing would change a value, found out on its own device."""
+    def overflows(self, dtype: str) -> bool | None:
+        """Whether a value does not fit in `dtype`, found out on its own device."""
         return None
 
     def compact(self, dtype: str) -> Source | None:

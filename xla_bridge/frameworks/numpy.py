@@ -105,6 +105,12 @@ class _Numpy(Adapter):
     def describer(self, cls: type) -> _core.Describer | None:
         return _DESCRIBER if cls in (np.ndarray, np.memmap) else None
 
+    def passes_through(self, value: Any) -> bool:
+        return bool(value.dtype.kind in "OSTU")
+
+    def dtype(self, name: str) -> Any:
+        return DTYPES[name]
+
     def describe(self, value: Any, stream_for: StreamFor) -> Source:
         if type(value) is not np.ndarray and np.ma.is_masked(value):
             raise InvalidTensorError("its mask would be lost. Call .filled() first")

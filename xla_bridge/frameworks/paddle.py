@@ -34,6 +34,9 @@ def _copy(offer: Offer, device: Any) -> Any:
 
 
 class _Paddle(Declared):
+    def dtype(self, name: str) -> Any:
+        return getattr(paddle, name)
+
     def identify(self, device: Any) -> Device | None:
         if not isinstance(device, paddle.base.core.Place):
             return None

@@ -44,7 +44,12 @@ def _copy(offer: Offer, device: Any) -> Any:
     return copy
 
 
-ADAPTER = Declared(
+class _TensorFlow(Declared):
+    def dtype(self, name: str) -> Any:
+        return tf.as_dtype(name)
+
+
+ADAPTER = _TensorFlow(
     Framework(
         name="tensorflow",
         types=(tf.Tensor, tf.Variable),

@@ -29,6 +29,9 @@ nb::object ToObject(const std::optional<Block>& block) {
 
 nb::object HandOff::Run(nb::handle kept) {
   RaiseFirstRefusal();
+  if (passed_over_.is_valid()) {
+    CallHook(target_.hooks, "warn_of_hidden_tensors", passed_over_, root_);
+  }
   nb::object result;
   try {
     if (request_.donate) Claim();
@@ -97,13 +100,16 @@ void HandOff::Act(size_t first_leaf, size_t end_leaf) {
     }
     try {
       if (leaf.placement->assemble.is_none()) {
-        values_[leaf.index] = Finish(steps_[leaf.first_step]);
+        values_[leaf.index] = Finish(leaf, steps_[leaf.first_step]);
       } else {
         nb::list shards;
         for (size_t i = leaf.first_step; i < leaf.end_step; ++i) {
-          shards.append(Finish(steps_[i]));
+          shards.append(Finish(leaf, steps_[i]));
         }
         values_[leaf.index] = hook_caller(leaf.placement->assemble, shards);
+      }
+      if (!target_.wrap.is_none()) {
+        values_[leaf.index] = hook_caller(target_.wrap, values_[leaf.index]);
       }
     } catch (...) {
       RaiseFor(leaf, std::current_exception());
@@ -179,7 +185,7 @@ Tensor HandOff::ReadOnHost(Step& step) {
   return Cut(nb::cast<const Tensor&>(host).View(), step.shard->block);
 }
 
-nb::object HandOff::Finish(Step& step) {
+nb::object HandOff::Finish(const Leaf& leaf, Step& step) {
   Source& source = *step.source;
   Target& target = *step.target;
   const auto copy = std::move(step.copy);
@@ -187,7 +193,7 @@ nb::object HandOff::Finish(Step& step) {
     case Method::kAlias:
       return source.Alias();
     case Method::kShare:
-      return Share(step);
+      return Share(leaf, step);
     case Method::kHostCopy:
       if ((step.plan.reasons & kSmall) != 0 && step.part == nullptr) {
         copy->second = NoteMovedOut(std::move(copy->second), source.value);
@@ -211,7 +217,7 @@ nb::object HandOff::Finish(Step& step) {
   }
 }
 
-nb::object HandOff::Share(Step& step) {
+nb::object HandOff::Share(const Leaf& leaf, Step& step) {
   Source& source = *step.source;
   Target& target = *step.target;
   const bool is_lasting = !request_.donate && target.secures_loans;
@@ -220,6 +226,11 @@ nb::object HandOff::Share(Step& step) {
       step.shard->block);
   Ownership ownership = Ownership::kLoan;
   if (request_.donate) {
+    // XLA's memory is immutable, and its owner is a buffer that may have
+    // changed.
+    if (source.info.access == Access::kWritable) {
+      tensor = WithoutFormerHolder(std::move(tensor), source.lender.name);
+    }
     tensor.set_device(step.shard->device);
     tensor.set_access(Access::kWritable);
     ownership = source.was_copied ? Ownership::kCopy : Ownership::kMove;
@@ -230,6 +241,11 @@ nb::object HandOff::Share(Step& step) {
     }
   } else if (mode_ == Mode::kBorrow) {
     step.watches = std::make_unique<LoanWatches>();
+  }
+  if (is_lasting && !target.check_loan.is_none()) {
+    const nb::object checked = hook_caller(target.check_loan, std::move(tensor),
+                                           source.Hooks(), PathOf(leaf));
+    tensor = nb::cast<const Tensor&>(checked).View();
   }
   return target.Adopt(std::move(tensor), ownership, source, source.lender.name,
                       *step.route, step.watches.get());
@@ -317,11 +333,7 @@ void HandOff::Salvage(nb::handle error) {
     }
   }
   if (retired.size() + hooked.size() == 0) return;
-  CallHook(target_.hooks, "salvage", error,
-           tree_ ? Tree(*tree_)
-                 : Tree(leaves_[0].is_retired ? values_[0]
-                                              : leaves_[0].source->value,
-                        target_.types),
+  CallHook(target_.hooks, "salvage", error, tree_ ? Tree(*tree_) : Tree(root_),
            retired, hooked);
 }
 

@@ -4,6 +4,7 @@
 #include "plugin/python/gil.h"
 #include "plugin/python/hand_off/executor.h"
 #include "plugin/python/hand_off/hooks.h"
+#include "plugin/python/hand_off/loan_check.h"
 #include "plugin/python/hand_off/moved_out.h"
 
 namespace nb = nanobind;
@@ -69,8 +70,13 @@ void BindSources(nb::module_& m) {
   BindTorchSource(m);
 }
 
-// Any call into XLA's GPU client leaves its device current, so each of these
-// restores the caller's.
+// Lasts for one call of the executor.
+struct Call {
+  DelaysExit exit;
+  // Any call into XLA's GPU client leaves its own device current.
+  streams::KeepCurrentDevice device;
+};
+
 void BindTarget(nb::module_& m) {
   const auto any = nb::arg().none();
   nb::class_<Target>(m, "Target")
@@ -79,26 +85,27 @@ void BindTarget(nb::module_& m) {
           "hand_off",
           [](Target& self, nb::handle tree, nb::handle device, nb::handle copy,
              nb::handle donate, nb::handle order, nb::handle narrow,
-             nb::handle kept) {
+             nb::handle kept, nb::handle dtype) {
             const Request request = ParseRequest(copy, donate, order, narrow);
-            const streams::KeepCurrentDevice current;
-            return HandOff(self, tree, device, request, Mode::kRun).Run(kept);
+            const Call call;
+            return HandOff(self, tree, device, dtype, request, Mode::kRun)
+                .Run(kept);
           },
-          any, any, any, any, any, any, any)
+          any, any, any, any, any, any, any, "dtype"_a = nb::none())
       .def(
           "explain",
-          [](Target& self, nb::handle tree, nb::handle device,
+          [](Target& self, nb::handle tree, nb::handle device, nb::handle dtype,
              const Request& request) {
-            const streams::KeepCurrentDevice current;
-            return HandOff(self, tree, device, request, Mode::kExplain)
+            const Call call;
+            return HandOff(self, tree, device, dtype, request, Mode::kExplain)
                 .Explain();
           },
-          any, any, nb::arg())
+          any, any, any, nb::arg())
       .def(
           "borrow",
           [](Target& self, nb::handle tree, nb::handle device) {
-            const streams::KeepCurrentDevice current;
-            HandOff hand_off(self, tree, device, {}, Mode::kBorrow);
+            const Call call;
+            HandOff hand_off(self, tree, device, nb::none(), {}, Mode::kBorrow);
             const nb::object arrays = hand_off.Run(nb::none());
             return nb::make_tuple(arrays, hand_off.Loans());
           },
@@ -118,6 +125,7 @@ void BindHandOff(nb::module_& m) {
   BindSources(m);
   BindImporter(m);
   BindGuards(m);
+  BindLoanCheck(m);
   BindMovedOut(m);
   BindPlacement(m);
   BindTarget(m);

@@ -38,7 +38,7 @@ class HandOff {
 
   // Makes the plan.
   HandOff(Target& target, nanobind::handle root, nanobind::handle device,
-          const Request& request, Mode mode);
+          nanobind::handle dtype, const Request& request, Mode mode);
 
   // A `LeafPlan` for each tensor; see xla_bridge/_core.pyi.
   nanobind::list Explain();
@@ -58,6 +58,7 @@ class HandOff {
     size_t index;  // Among all the leaves of the tree.
     nanobind::handle device;
     Source* source = nullptr;
+    std::optional<DType> cast = std::nullopt;  // What `dtype` asks of it.
     // The first leaf with the same elements, and the next one after this that
     // has them and goes elsewhere.
     size_t first_alike = kNone;
@@ -80,6 +81,7 @@ class HandOff {
     Plan plan;
     Route* route = nullptr;  // Null for an alias.
     bool narrows = false;
+    std::optional<DType> cast = std::nullopt;
     bool checks_overflow = false;  // While it is copied, not while planned.
     bool is_forced = false;        // See PlanLeaf.
     nanobind::object result = {};
@@ -93,7 +95,7 @@ class HandOff {
   };
 
   // planning.cc
-  void Describe(nanobind::handle root, nanobind::handle device);
+  void Describe(nanobind::handle device, nanobind::handle dtype);
   Source* DescribeLeaf(nanobind::handle value, nanobind::handle device);
   Source* Keep(std::unique_ptr<Source> source);
   Source* SourceOfShard(nanobind::handle hooks);
@@ -111,8 +113,8 @@ class HandOff {
   void Act(size_t first_leaf, size_t end_leaf);
   void CopyOnHost(size_t first_leaf, size_t end_leaf);
   Tensor ReadOnHost(Step& step);
-  nanobind::object Finish(Step& step);
-  nanobind::object Share(Step& step);
+  nanobind::object Finish(const Leaf& leaf, Step& step);
+  nanobind::object Share(const Leaf& leaf, Step& step);
   nanobind::object CopyOnDevice(Step& step, nanobind::handle uploaded);
   void ActAndRetireEach();
   void Count(const Leaf& leaf);
@@ -126,6 +128,7 @@ class HandOff {
   const std::string& PathOf(const Leaf& leaf);
 
   Target& target_;
+  const nanobind::handle root_;
   const Request request_;
   const Mode mode_;
   Handshakes handshakes_;
@@ -137,6 +140,8 @@ class HandOff {
   std::optional<Tree> tree_;  // None for a lone tensor.
   std::pmr::vector<nanobind::object> values_{&arena_};  // Results replace them.
   nanobind::object devices_;
+  // A list of the other objects among the leaves, if there are any.
+  nanobind::object passed_over_;
   std::pmr::vector<std::unique_ptr<Source>> sources_{&arena_};
   size_t leaf_sources_ = 0;  // Those after them are shards of theirs.
   // By the tensor, or for a shard by its Python `Source`.

@@ -42,6 +42,32 @@ uint64_t HashOf(const Source& source) {
   return hash;
 }
 
+bool IsFloating(DType dtype) {
+  const int code = dtype.dlpack().code;
+  return code == kDLFloat || code == kDLBfloat || code > kDLBool;
+}
+
+bool IsInteger(DType dtype) {
+  return dtype.dlpack().code == kDLInt || dtype.dlpack().code == kDLUInt;
+}
+
+// Returns the dtype called `name`, if that is not None and of the kind of
+// `own`.
+std::optional<DType> CastOf(DType own, nb::handle name) {
+  if (name.is_none()) return std::nullopt;
+  const DType wanted = DType::FromName(nb::cast<std::string_view>(name));
+  const bool applies = IsFloating(own) ? IsFloating(wanted)
+                       : IsInteger(own)
+                           ? IsInteger(wanted)
+                           : own.dlpack().code == wanted.dlpack().code;
+  if (!applies) return std::nullopt;
+  if (!CanCast(own, wanted)) {
+    Throw(ErrorKind::kInvalidTensor, "there is no cast from ", own.name(),
+          " to ", wanted.name(), ". Cast it with its own framework first");
+  }
+  return wanted;
+}
+
 // Throws on anything but an `Exception`, such as a KeyboardInterrupt.
 std::exception_ptr CurrentLeafError() {
   try {
@@ -56,10 +82,10 @@ std::exception_ptr CurrentLeafError() {
 }  // namespace
 
 HandOff::HandOff(Target& target, nb::handle root, nb::handle device,
-                 const Request& request, Mode mode)
-    : target_(target), request_(request), mode_(mode) {
+                 nb::handle dtype, const Request& request, Mode mode)
+    : target_(target), root_(root), request_(request), mode_(mode) {
   RunQueuedReleases();
-  Describe(root, device);
+  Describe(device, dtype);
   Prepare();
   FindAlike();
   if (request_.donate) FindAliases();
@@ -85,14 +111,19 @@ void HandOff::ForEachLeaf(void (HandOff::*step)(size_t position)) {
   }
 }
 
-void HandOff::Describe(nb::handle root, nb::handle device) {
-  if (target_.types.Find(root) != nullptr) {
-    values_.push_back(nb::borrow(root));
+void HandOff::Describe(nb::handle device, nb::handle dtype) {
+  if (target_.types.Find(root_) != nullptr || !target_.takes_trees) {
+    values_.push_back(nb::borrow(root_));
   } else {
-    const auto& leaves = tree_.emplace(root, target_.types).leaves();
+    const auto& leaves = tree_.emplace(root_, target_.types).leaves();
     values_.assign(leaves.begin(), leaves.end());
   }
-  devices_ = target_.DevicesOfLeaves(device, root);
+  devices_ = target_.DevicesOfLeaves(device, root_);
+  // None, one name for all leaves, or a list with None or a name for each.
+  const nb::object dtypes =
+      dtype.is_none()
+          ? nb::none()
+          : CallHook(target_.hooks, "dtypes_of_leaves", dtype, root_);
   leaves_.reserve(values_.size());
   sources_.reserve(values_.size());
   for (size_t index = 0; index < values_.size(); ++index) {
@@ -100,7 +131,13 @@ void HandOff::Describe(nb::handle root, nb::handle device) {
     Leaf leaf{index, devices_.is_none() ? device : nb::handle(devices_[index])};
     try {
       leaf.source = DescribeLeaf(values_[index], leaf.device);
-      if (leaf.source == nullptr) continue;
+      if (leaf.source == nullptr) {
+        if (!passed_over_.is_valid()) passed_over_ = nb::list();
+        nb::borrow<nb::list>(passed_over_).append(values_[index]);
+        continue;
+      }
+      leaf.cast = CastOf(leaf.source->info.dtype,
+                         PyList_Check(dtypes.ptr()) ? dtypes[index] : dtypes);
     } catch (...) {
       leaf.error = CurrentLeafError();
     }
@@ -128,7 +165,8 @@ Source* HandOff::DescribeLeaf(nb::handle value, nb::handle device) {
         describer->Describe(value, {request_, &target_, stays, &handshakes_});
   }
   if (source == nullptr) {
-    nb::object hooks = CallHook(target_.hooks, "describe", value);
+    nb::object hooks =
+        CallHook(target_.hooks, "describe", value, value.is(root_));
     if (hooks.is_none()) return nullptr;
     source = SourceOfHooks(std::move(hooks));
   }
@@ -177,7 +215,7 @@ void HandOff::FindAlike() {
   std::pmr::vector<size_t> table(2 * leaves_.size(), kNone, &arena_);
   for (size_t position = 0; position < leaves_.size(); ++position) {
     Leaf& leaf = leaves_[position];
-    if (leaf.source == nullptr) continue;
+    if (leaf.error != nullptr) continue;
     size_t slot = HashOf(*leaf.source) % table.size();
     while (table[slot] != kNone &&
            !AreAlike(*leaves_[table[slot]].source, *leaf.source)) {
@@ -208,7 +246,7 @@ void HandOff::PlaceLeaf(size_t position) {
   leaf.placement = target_.Place(*leaf.source, leaf.device, request_);
   if (request_.copy == true) return;
   const auto goes_with = [&](const Leaf& other) {
-    if (other.error != nullptr) return false;
+    if (other.error != nullptr || other.cast != leaf.cast) return false;
     const Placement& ours = *leaf.placement;
     const Placement& theirs = *other.placement;
     if (ours.assemble.is_none() != theirs.assemble.is_none()) return false;
@@ -251,6 +289,7 @@ void HandOff::PlanLeaf(size_t position) {
         &shard,
         nullptr,
         {Action::kRefuse, 0, whole.dtype}};
+    step.cast = leaf.cast;
     PlanStep(step, facts, request_);
     steps_.push_back(std::move(step));
   }
@@ -290,8 +329,14 @@ void HandOff::PlanStep(Step& step, Reasons facts, const Request& request) {
   }
   const TensorInfo& info = step.info();
   facts |= source.facts;
-  step.narrows = info.dtype.is_wide() && step.target->Narrows();
-  if (shard.is_home) {
+  if (step.cast && step.cast->is_wide() && step.target->Narrows()) {
+    Throw(ErrorKind::kNarrowing, "it cannot become ", step.cast->name(),
+          " while x64 mode is off. Enable jax_enable_x64, or ask for ",
+          step.cast->Narrowed().name());
+  }
+  if (step.cast == info.dtype) step.cast.reset();
+  step.narrows = !step.cast && info.dtype.is_wide() && step.target->Narrows();
+  if (shard.is_home && !step.cast) {
     if (const auto alias = PlanAlias(info, facts, step.narrows, request)) {
       step.plan = *alias;
       return;
@@ -318,19 +363,24 @@ void HandOff::PlanStep(Step& step, Reasons facts, const Request& request) {
 // Returns those of `facts` that the elements bear out.
 Reasons HandOff::ScanSource(Step& step, Reasons facts) {
   Source& source = *step.source;
+  const DType dtype = step.cast.value_or(source.info.dtype.Narrowed());
   if (source.facts != 0 || !HostCanRead(source.info.device)) {
-    return nb::cast<Reasons>(
-        CallHook(step.target->hooks, "scan", source.Hooks(), facts));
+    return nb::cast<Reasons>(CallHook(step.target->hooks, "scan",
+                                      source.Hooks(), facts, dtype.name()));
   }
   const Tensor host = ReadOnHost(step);
   const ReleaseGilFor unlocked(host.info().nbytes());
-  return Scan(host.info(), facts);
+  if (facts != kOverflow) return Scan(host.info(), facts);
+  return CastOverflows(host.info(), dtype) ? facts : 0;
 }
 
 Destination HandOff::Step::destination() const {
-  return {target->capabilities, shard->device, narrows,
+  return {target->capabilities,
+          shard->device,
+          narrows,
           route == nullptr || route->imports,
-          route != nullptr && route->imports_source};
+          route != nullptr && route->imports_source,
+          cast};
 }
 
 nb::list HandOff::Explain() {

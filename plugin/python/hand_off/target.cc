@@ -53,6 +53,9 @@ Target::Target(const TypeTable& types, nb::object hooks)
       adapter(this->hooks.attr("adapter")),
       capabilities(nb::cast<Capabilities>(adapter.attr("capabilities"))),
       secures_loans(IsTrue(adapter.attr("secures_loans"))),
+      takes_trees(IsTrue(adapter.attr("takes_trees"))),
+      wrap(adapter.attr("wrap")),
+      check_loan(this->hooks.attr("check_loan")),
       allocator(nb::cast<std::optional<Allocator>>(adapter.attr("allocator"))),
       holds_wide_(adapter.attr("holds_wide_dtypes")),
       takes_back_(IsTrue(adapter.attr("takes_back"))) {}

@@ -109,6 +109,9 @@ class Target {
   const nanobind::object adapter;
   const Capabilities capabilities;
   const bool secures_loans;
+  const bool takes_trees;
+  const nanobind::object wrap;  // These two are functions, or None.
+  const nanobind::object check_loan;
   const std::optional<Allocator> allocator;
 
  private:

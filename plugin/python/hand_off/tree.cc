@@ -1,6 +1,7 @@
 #include "plugin/python/hand_off/tree.h"
 
 #include "plugin/dlpack/error.h"
+#include "plugin/python/bindings.h"
 #include "plugin/python/casters.h"
 #include "plugin/python/hand_off/source.h"
 
@@ -42,6 +43,9 @@ bool IsPlainValue(nb::handle object) {
 
 Tree::Tree(nb::handle root, const TypeTable& types) { Add(root, types, 0); }
 
+Tree::Tree(nb::handle leaf)
+    : nodes_{{Kind::kLeaf, 0, {}}}, leaves_{nb::borrow(leaf)} {}
+
 void Tree::Add(nb::handle object, const TypeTable& types, int depth) {
   if (depth > kMaxDepth) {
     throw nb::value_error(
@@ -64,6 +68,7 @@ void Tree::Add(nb::handle object, const TypeTable& types, int depth) {
     if (nb::object opened = types.Open(object); !opened.is_none()) {
       node.kind = Kind::kOther;
       children = opened[kChildren];
+      node.type = nb::borrow(object.type());
       node.detail = std::move(opened);
     }
   }
@@ -90,7 +95,8 @@ nb::object Tree::Rebuild(const std::vector<nb::object>& leaves) const {
 
 nb::object Tree::Build(const std::vector<nb::object>& leaves,
                        Cursor& at) const {
-  const Node& node = nodes_[at.node++];
+  const size_t index = at.node++;
+  const Node& node = nodes_[index];
   if (node.kind == Kind::kLeaf) return leaves[at.leaf++];
   if (node.kind == Kind::kDict) {
     nb::dict dict;
@@ -103,20 +109,33 @@ nb::object Tree::Build(const std::vector<nb::object>& leaves,
   for (size_t i = 0; i < node.arity; ++i) children.append(Build(leaves, at));
   if (node.kind == Kind::kList) return children;
   if (node.kind == Kind::kTuple) return nb::tuple(children);
-  return node.detail[kRebuild](children);
+  try {
+    return node.detail[kRebuild](children);
+  } catch (nb::python_error& error) {
+    if (!error.matches(PyExc_Exception) || error.matches(PyExc_MemoryError))
+      throw;
+    std::vector<std::string> paths;
+    size_t first = 0;
+    AddPaths("", first, false, paths);
+    nb::raise_from(error, ErrorClass("InvalidTensorError").ptr(),
+                   "Cannot hand off tree%s: a %s cannot be rebuilt around the "
+                   "results. Hand off its parts in a tuple or a dict.",
+                   paths[index].c_str(),
+                   nb::str(node.type.attr("__name__")).c_str());
+  }
 }
 
 std::vector<std::string> Tree::Paths() const {
   std::vector<std::string> paths;
   size_t at = 0;
-  AddPaths("", at, paths);
+  AddPaths("", at, true, paths);
   return paths;
 }
 
-void Tree::AddPaths(const std::string& prefix, size_t& at,
+void Tree::AddPaths(const std::string& prefix, size_t& at, bool only_leaves,
                     std::vector<std::string>& paths) const {
   const Node& node = nodes_[at++];
-  if (node.kind == Kind::kLeaf) return paths.push_back(prefix);
+  if (node.kind == Kind::kLeaf || !only_leaves) paths.push_back(prefix);
   const nb::object labels =
       node.kind == Kind::kOther ? node.detail[kLabels]() : nb::object();
   for (size_t i = 0; i < node.arity; ++i) {
@@ -125,7 +144,7 @@ void Tree::AddPaths(const std::string& prefix, size_t& at,
         : node.kind == Kind::kDict
             ? "[" + nb::cast<std::string>(nb::repr(node.detail[i])) + "]"
             : "[" + std::to_string(i) + "]";
-    AddPaths(prefix + label, at, paths);
+    AddPaths(prefix + label, at, only_leaves, paths);
   }
 }
 

@@ -55,10 +55,13 @@ class Tree {
   static constexpr int kMaxDepth = 1000;
 
   Tree(nanobind::handle root, const TypeTable& types);
+  // A tree of one leaf, whatever that is.
+  explicit Tree(nanobind::handle leaf);
 
   const std::vector<nanobind::object>& leaves() const { return leaves_; }
 
-  // The same tree around other leaves.
+  // The same tree around other leaves. Raises InvalidTensorError if a container
+  // refuses them.
   nanobind::object Rebuild(const std::vector<nanobind::object>& leaves) const;
 
   // For each leaf, the way to it from the root: "['layers'][0].bias".
@@ -70,7 +73,8 @@ class Tree {
   struct Node {
     Kind kind;
     size_t arity;
-    nanobind::object detail;  // A dict's keys, or what `open_node` returned.
+    nanobind::object detail;     // A dict's keys, or what `open_node` returned.
+    nanobind::object type = {};  // Of a kOther.
   };
 
   struct Cursor {
@@ -81,7 +85,8 @@ class Tree {
   void Add(nanobind::handle object, const TypeTable& types, int depth);
   nanobind::object Build(const std::vector<nanobind::object>& leaves,
                          Cursor& at) const;
-  void AddPaths(const std::string& prefix, size_t& at,
+  // Adds the paths of the leaves below node `at`, or else of all its nodes.
+  void AddPaths(const std::string& prefix, size_t& at, bool only_leaves,
                 std::vector<std::string>& paths) const;
 
   std::vector<Node> nodes_;  // Each before its children.

@@ -40,6 +40,7 @@ class Jax(Adapter):
     keeps_cpu_ids = True
     kind: str | None = None  # See devices.py.
     commits = True  # Its results stay on their device, whatever they are combined with.
+    takes_local_parts = False  # A tensor is just this process's part of a result that spans many.
     guards_lenders = True  # See guards.py.
 
     @functools.cached_property
@@ -99,6 +100,14 @@ class Jax(Adapter):
     def claim(self, sources: Sequence[Source]) -> None:
         claim([source for source in sources if isinstance(source, JaxSource)])
 
+    def is_out_of_memory(self, error: Exception) -> bool:
+        # Only the text has the status. The CPU client passes the failure on as an internal error.
+        is_xlas = isinstance(error, jax.errors.JaxRuntimeError | ValueError)
+        return is_xlas and ("RESOURCE_EXHAUSTED" in str(error) or "Out of memory" in str(error))
+
+    def dtype(self, name: str) -> Any:
+        return numpy_framework.DTYPES[name]
+
     def devices(self) -> Mapping[Device, Any]:
         return devices.by_hardware()
 
@@ -111,6 +120,8 @@ class Jax(Adapter):
         return next((memory for memory in self.devices() if memory[0] == device_type), None)
 
     def place(self, source: Device, wanted: Device | None) -> Device:
+        if wanted is None and not self.commits:
+            wanted = devices.identify(devices.default())
         # Pinned memory is host memory like any other, unless it is asked for.
         platform = _core.platform_of(source[0])
         is_pinned = platform is not None and source[0] == platform.pinned_type
@@ -138,7 +149,7 @@ class Jax(Adapter):
         return self.keeps_own and isinstance(source, JaxSource) and not source.parts()
 
     def arrange(self, source: Source, device: Any, request: _core.Request) -> Placement | None:
-        target = self
+        target: Jax = self
         if (
             device is None
             and request.donate
@@ -149,9 +160,16 @@ class Jax(Adapter):
                 target = self.variant(commits=False)
         elif device is None:
             device = source.sharding()
-        if not isinstance(device, jax.sharding.Sharding):
-            return None
-        return shardings.arrange(source, device, target)
+        if isinstance(device, jax.sharding.PartitionSpec):
+            return self._over(source, shardings.with_current_mesh(device))._replace(is_fixed=False)
+        return target._over(source, device) if isinstance(device, jax.sharding.Sharding) else None
+
+    def _over(self, source: Source, sharding: jax.sharding.Sharding) -> Placement:
+        if isinstance(sharding, jax.sharding.NamedSharding) and not source.info.shape:
+            sharding = sharding.update(spec=jax.sharding.PartitionSpec())
+        if self.takes_local_parts and not (sharding.is_fully_addressable or source.parts()):
+            return shardings.arrange_local_part(source, sharding, self)
+        return shardings.arrange(source, sharding, self)
 
     def imports(self, device: Device) -> bool:
         can_view = self.commits or private.jaxlib() is not None

@@ -13,7 +13,7 @@ from xla_bridge import _core, frameworks
 from xla_bridge._errors import DeviceError
 from xla_bridge.frameworks import _fences
 from xla_bridge.frameworks import numpy as numpy_framework
-from xla_bridge.frameworks._dlpack import FLOAT32_OVERFLOW, relabel
+from xla_bridge.frameworks._dlpack import OVERFLOW_AT, relabel
 from xla_bridge.frameworks._producers import TensorSource
 from xla_bridge.frameworks._source import Source
 from xla_bridge.frameworks._streams import Stream
@@ -44,11 +44,13 @@ def _changes(
 ) -> Any:
     wide = _gather(flat, first, shape, strides)
     if jnp.issubdtype(wide.dtype, jnp.integer):
-        limits = jnp.iinfo(dtype)
-        return jnp.any((wide < limits.min) | (wide > limits.max))
+        own, limits = jnp.iinfo(wide.dtype), jnp.iinfo(dtype)
+        least, most = np.array([max(own.min, limits.min), min(own.max, limits.max)], wide.dtype)
+        return jnp.any((wide < least) | (wide > most))
     # Compared as it is, since XLA may elide a cast whose result is only inspected.
     size = jnp.abs(jnp.stack([wide.real, wide.imag]))
-    return jnp.any((size >= FLOAT32_OVERFLOW) & (size < jnp.inf))
+    size = size if size.dtype == np.float64 else size.astype(np.float32)
+    return jnp.any((size >= np.float64(OVERFLOW_AT.get(dtype, np.inf))) & (size < jnp.inf))
 
 
 def _memory(info: _core.TensorInfo) -> tuple[int, int]:
@@ -133,11 +135,10 @@ def download(source: Source) -> _core.Tensor:
     return relabel(host, dtype=info.dtype)
 
 
-def overflows(source: Source) -> bool | None:
-    """Whether narrowing would change a value of `source`, or None if JAX cannot read it."""
+def overflows(source: Source, dtype: str) -> bool | None:
+    """Whether a value of `source` does not fit in `dtype`, or None if JAX cannot read it."""
     info = source.info
     readers = (d for d in devices.by_hardware() if _core.can_address(d, info.device))
     if not any(devices.imports(device, None) for device in readers):
         return None
-    dtype = numpy_framework.dtype_name(jax.dtypes.canonicalize_dtype(info.dtype))
     return info.nbytes > 0 and bool(_run(_changes, source, info.dtype, dtype))

@@ -86,6 +86,13 @@ def identify(device: jax.Device, memory_kind: str | None = None) -> Device:
     )
 
 
+def default() -> jax.Device:
+    """Returns the device on which `jnp.asarray` would now put an array."""
+    chosen = jax.config.jax_default_device  # type: ignore[attr-defined]
+    private.backends()
+    return chosen if isinstance(chosen, jax.Device) else jax.local_devices(backend=chosen)[0]
+
+
 def is_pinned(memory: Device) -> bool:
     return memory[0] == _hardware()[by_hardware()[memory]][0].pinned_type
 

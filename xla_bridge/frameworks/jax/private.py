@@ -62,6 +62,18 @@ def enable_x64(enabled: bool = True) -> Any:
     return home.enable_x64(enabled)
 
 
+def current_settings(device: jax.Device) -> Callable[[], contextlib.AbstractContextManager[None]]:
+    """Returns what gives another thread this one's x64 mode, and `device` as its default."""
+    is_x64 = jax.config.jax_enable_x64  # type: ignore[attr-defined]
+
+    @contextlib.contextmanager
+    def settings() -> Iterator[None]:
+        with enable_x64(is_x64), jax.default_device(device):
+            yield
+
+    return settings
+
+
 def _no_mesh() -> Any:
     try:
         return jax.set_mesh(jax.sharding.Mesh(np.empty((), object), ()))
@@ -69,6 +81,16 @@ def _no_mesh() -> Any:
         is_public = hasattr(jax.sharding, "use_abstract_mesh")  # It is not in 0.7.1.
         home = importlib.import_module("jax.sharding" if is_public else "jax._src.mesh")
         return home.use_abstract_mesh(jax.sharding.AbstractMesh((), ()))
+
+
+def current_mesh() -> Any:
+    """Returns the mesh of `jax.set_mesh`, or of the older `with mesh:`, or None."""
+    # jax 0.7.1 has no public function for the first, and no release has one for the second.
+    inner: Any = sys.modules["jax._src.mesh"]
+    mesh = (getattr(jax.sharding, "get_mesh", None) or inner.get_concrete_mesh)()
+    if (mesh is None or mesh.empty) and PRIVATE_APIS and hasattr(inner, "thread_resources"):
+        mesh = inner.thread_resources.env.physical_mesh
+    return None if mesh is None or mesh.empty else mesh
 
 
 def backends() -> Mapping[str, Any]:

@@ -79,6 +79,46 @@ def arrange(source: Source, sharding: jax.sharding.Sharding, target: Adapter) ->
     return Placement(shards, join)
 
 
+def with_current_mesh(spec: Any) -> Any:
+    """Returns the sharding that a `PartitionSpec` now means, and anything else as it is."""
+    if not isinstance(spec, jax.sharding.PartitionSpec):
+        return spec
+    if (mesh := private.current_mesh()) is None:
+        raise ShardingError(
+            f"there is no current mesh for {spec}. Call jax.set_mesh, or pass a NamedSharding"
+        )
+    try:
+        return jax.sharding.NamedSharding(mesh, spec)
+    except ValueError as error:
+        raise ShardingError(f"{spec} does not fit the current mesh, {mesh.shape}") from error
+
+
+def arrange_local_part(source: Source, sharding: Any, target: Adapter) -> Placement:
+    """Places a tensor that has just the blocks of this process, in their order along each axis."""
+    shape = source.info.shape
+    # Any axis of this shape divides, which shows how many blocks the whole has along each.
+    probe = (len(sharding.device_set),) * len(shape)
+    tiles = tuple(
+        n // extent for n, extent in zip(probe, places_of(sharding, probe)[0].block[1], strict=True)
+    )
+    places = places_of(sharding, tiles)
+    local = [sorted({place.block[0][axis] for place in places}) for axis in range(len(shape))]
+    if any(extent % len(held) for extent, held in zip(shape, local, strict=True)):
+        raise ShardingError(
+            f"its shape {shape} cannot be split evenly among this process's devices of {sharding}. "
+            "Pad or reshape it first"
+        )
+    extents = tuple(extent // len(held) for extent, held in zip(shape, local, strict=True))
+    target = target.variant(kind=places[0].kind, keeps_own=False)
+    shards = []
+    for place in places:
+        axes = zip(place.block[0], local, extents, strict=True)
+        starts = tuple(held.index(tile) * extent for tile, held, extent in axes)
+        shards.append(shard_for(source, (starts, extents), place.memory, target))
+    whole = tuple(count * extent for count, extent in zip(tiles, extents, strict=True))
+    return Placement(shards, private.assembler(sharding, whole))
+
+
 def of_parts(parts: Sequence[SourceShard], shape: tuple[int, ...]) -> jax.sharding.Sharding | None:
     """Returns the sharding of a whole whose shards are all here, if JAX can lay it out so."""
     known = devices.by_hardware()

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -31,11 +30,6 @@ _IMPORTER = _core.Importer.for_torch(
 )
 
 
-def _is_instance(value: Any, module: str, name: str) -> bool:
-    """As `isinstance`, without importing a module that nobody uses."""
-    return module in sys.modules and isinstance(value, getattr(sys.modules[module], name))
-
-
 class Torch(Adapter):
     name = "torch"
     capabilities = _core.Capabilities(name, layouts="non-negative", dtypes=DTYPES)
@@ -61,7 +55,7 @@ class Torch(Adapter):
     def describe(self, value: Any, stream_for: StreamFor) -> Source:
         if value.is_xla:
             return frameworks.named("torch_xla").describe(value, stream_for)
-        if _is_instance(value, "torch.distributed.tensor", "DTensor"):
+        if frameworks.is_instance(value, "torch.distributed.tensor", "DTensor"):
             from xla_bridge.frameworks.torch import dtensor
 
             return dtensor.DTensorSource(self, value)
@@ -78,6 +72,14 @@ class Torch(Adapter):
             return False
         segments = torch.cuda.memory_snapshot()
         return any(0 <= info.address - s["address"] < s["total_size"] for s in segments)
+
+    def is_out_of_memory(self, error: Exception) -> bool:
+        # On the host, only the text tells it from any other `RuntimeError`.
+        is_on_host = isinstance(error, RuntimeError) and "DefaultCPUAllocator" in str(error)
+        return is_on_host or isinstance(error, torch.OutOfMemoryError)
+
+    def dtype(self, name: str) -> Any:
+        return DTYPES[name]
 
     def devices(self) -> Mapping[Device, Any]:
         return devices.by_hardware()

@@ -32,6 +32,8 @@ storage_over_address = (
     if storage_use_count and _swap_data_ptr
     else None
 )
+# The methods of a storage behind `share_memory_`, and behind sending it to another process.
+WAYS_TO_SHARE = ("_share_fd_cpu_", "_share_filename_cpu_")
 # A tenth of the cost of `torch.cuda.current_stream`. Only builds for a GPU have it.
 current_raw_stream = _find(torch._C, "_cuda_getCurrentRawStream")
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from typing import Any
 
 import torch
@@ -11,14 +12,13 @@ from xla_bridge import _core, frameworks
 from xla_bridge._errors import InvalidTensorError
 from xla_bridge.frameworks import _streams
 from xla_bridge.frameworks._adapter import Adapter
-from xla_bridge.frameworks._dlpack import FLOAT32_OVERFLOW, Device, relabel
+from xla_bridge.frameworks._dlpack import OVERFLOW_AT, Device, relabel
 from xla_bridge.frameworks._source import Source
 from xla_bridge.frameworks._streams import Stream
 from xla_bridge.frameworks.torch import devices, private, support
 
 DTYPES = support.dtypes
 _NAMES = {dtype: name for name, dtype in DTYPES.items()}
-_INTEGER_LIMITS = {torch.int64: (-(2**31), 2**31 - 1), torch.uint64: (0, 2**32 - 1)}
 
 
 def dtype_name(dtype: torch.dtype) -> str:
@@ -95,17 +95,26 @@ class TorchSource(Source):
             return self.export(None)
         return as_tensor(self.value.detach().cpu().resolve_conj().resolve_neg())
 
-    def overflows(self) -> bool | None:
+    def overflows(self, dtype: str) -> bool | None:
         tensor = self.value.detach()
         if tensor.numel() == 0:
             return False
-        if tensor.dtype in _INTEGER_LIMITS:
-            lowest, highest = _INTEGER_LIMITS[tensor.dtype]
-            # torch has no reductions of uint64. As int64, the upper half of its values is negative.
-            least, most = torch.aminmax(tensor.view(torch.int64))
-            return int(least) < lowest or int(most) > highest
-        parts = torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
-        return float(parts.nan_to_num(0, 0, 0).abs().max()) >= FLOAT32_OVERFLOW
+        if tensor.is_floating_point() or tensor.is_complex():
+            parts = torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
+            parts = parts.float() if parts.itemsize == 1 else parts  # float8 has no reductions.
+            limit = OVERFLOW_AT.get(dtype, math.inf)
+            least, most = map(float, torch.aminmax(parts))
+            # Infinities and NaNs do not count, and leaving them out takes a copy.
+            is_within = -limit < least and most < limit
+            return not is_within and float(parts.nan_to_num(0, 0, 0).abs().max()) >= limit
+        limits = torch.iinfo(DTYPES[dtype])
+        if not tensor.dtype.is_signed and tensor.itemsize > 1:
+            # torch has no reductions of these. As int64, the upper half of uint64 is negative.
+            tensor = tensor.view(torch.int64) if tensor.itemsize == 8 else tensor.long()
+            least, most = map(int, torch.aminmax(tensor))
+            return (least < 0 and dtype != "uint64") or most > limits.max
+        least, most = map(int, torch.aminmax(tensor))
+        return bool(least < limits.min or most > limits.max)
 
     def compact(self, dtype: str) -> Source:
         tensor = self.value.detach()

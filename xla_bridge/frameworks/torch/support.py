@@ -6,12 +6,15 @@ The extension is given this module, and reads the names below from it.
 from __future__ import annotations
 
 import functools
+import weakref
+from typing import Any
 
 import torch
 
 from xla_bridge import _core
+from xla_bridge._errors import LoanError
 from xla_bridge.frameworks import _streams
-from xla_bridge.frameworks._dlpack import SUB_BYTE_DTYPES, Device
+from xla_bridge.frameworks._dlpack import HOST, SUB_BYTE_DTYPES, Device
 from xla_bridge.frameworks._streams import Stream
 from xla_bridge.frameworks.torch import devices, private
 
@@ -68,6 +71,19 @@ def hold_in_place(tensor: torch.Tensor) -> None:
         # This makes `resize_` raise instead of freeing the memory, and for good.
         torch.empty(0, dtype=torch.uint8, device=cpu).set_(storage).numpy()
         _core.StorageRecord.of(storage).is_exclusive = True
+    for name in private.WAYS_TO_SHARE if not storage.is_shared() else ():
+        setattr(storage, name, functools.partial(_share_unless_lent, weakref.ref(storage), name))
+
+
+def _share_unless_lent(reference: weakref.ref[Any], name: str) -> Any:
+    storage = reference()
+    info = _core.TensorInfo(storage.data_ptr(), HOST, "uint8", [storage.nbytes()])
+    if any(entry.ownership == "loan" for entry in _core.find_in_ledger(info)):
+        raise LoanError(
+            "Cannot move a tensor to shared memory while it is on loan, as that would free the "
+            "memory under its borrower. Call share_memory_() before the hand-off, or pass copy=True."
+        )
+    return getattr(type(storage), name)(storage)
 
 
 def empty_out(tensor: torch.Tensor) -> None:

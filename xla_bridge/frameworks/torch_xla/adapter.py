@@ -53,6 +53,9 @@ class TorchXla(Adapter):
         for source in pending:
             source.settle()
 
+    def dtype(self, name: str) -> Any:
+        return DTYPES[name]
+
     def devices(self) -> Mapping[Device, Any]:
         return devices.by_hardware()
 

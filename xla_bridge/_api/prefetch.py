@@ -1,0 +1,190 @@
+"""Hand-offs of batches on a thread, ahead of the steps that use them."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import itertools
+import queue
+import threading
+import weakref
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, Self
+
+from xla_bridge import _core, frameworks
+from xla_bridge._api.hand_offs import Narrow, Order
+from xla_bridge._errors import ShardingError
+from xla_bridge._hand_off import moves, trees
+from xla_bridge._hand_off.targets import target_of
+
+# A loop that ends early waits this long for a loader that is in the middle of a batch.
+_STOP_PATIENCE_SECONDS = 1.0
+_END = object()
+
+_Convert = Callable[[Any], Any]
+
+
+class _Worker:
+    """The thread of one pass over a loader. It does not refer to the iterator that it serves."""
+
+    def __init__(self, batches: Iterator[Any], convert: _Convert, size: int) -> None:
+        # Each item is a batch or `_END`, and an error or None.
+        self.results: queue.SimpleQueue[tuple[Any, BaseException | None]] = queue.SimpleQueue()
+        self.room = threading.Semaphore(size)
+        self._is_stopped = False
+        self._batches: Iterator[Any] | None = batches
+        self.thread = threading.Thread(
+            target=self._run, args=(convert,), name="xla_bridge prefetch", daemon=True
+        )
+        self.thread.start()
+
+    def _run(self, convert: _Convert) -> None:
+        error = None
+        try:
+            for number in itertools.count():
+                self.room.acquire()
+                if self._is_stopped or not self._fetch(convert, number):
+                    break
+        except BaseException as raised:
+            error = raised
+        self._batches = None  # A DataLoader's workers end with its iterator.
+        self.results.put((_END, error))
+
+    def _fetch(self, convert: _Convert, number: int) -> bool:
+        assert self._batches is not None
+        if (batch := next(self._batches, _END)) is _END:
+            return False
+        try:
+            self.results.put((convert(batch), None))
+        except ShardingError as error:
+            if number > 0:
+                error.args = (
+                    f"{error} This is batch {number}, and the earlier ones did divide. If it is "
+                    "the last, make the loader drop it (drop_last=True).",
+                )
+            raise
+        return True
+
+    def stop(self) -> None:
+        self._is_stopped = True
+        self.room.release()
+        if threading.current_thread() is not self.thread:
+            self.thread.join(_STOP_PATIENCE_SECONDS)
+        with contextlib.suppress(queue.Empty):
+            while True:
+                self.results.get_nowait()
+
+
+class _Batches:
+    """One pass. Its thread stops when it is exhausted or dropped, and at exit."""
+
+    def __init__(self, worker: _Worker) -> None:
+        self._worker = worker
+        self._stop = weakref.finalize(self, worker.stop)
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Any:
+        batch, error = self._worker.results.get() if self._stop.alive else (_END, None)
+        if batch is not _END:
+            self._worker.room.release()
+            return batch
+        self._stop()
+        raise error or StopIteration
+
+
+class Prefetcher:
+    """What `prefetch` returns. Like a DataLoader, it can be looped over once for each epoch."""
+
+    def __init__(self, loader: Iterable[Any], size: int, bind: Callable[[], _Convert]) -> None:
+        self._loader = loader
+        self._size = size
+        self._bind = bind
+        self._last_pass: tuple[weakref.ref[_Batches], threading.Thread] | None = None
+        self._begun: Iterator[Any] | None = None  # The pass that `next` has started.
+
+    def __iter__(self) -> Iterator[Any]:
+        begun, self._begun = self._begun, None
+        if begun is not None:
+            return begun
+        # A pass that was left may still be inside the loader, which two threads must not share.
+        if self._last_pass is not None and self._last_pass[0]() is None:
+            self._last_pass[1].join()
+        # A DataLoader draws its seeds and starts its workers here, so the caller's thread does it.
+        worker = _Worker(iter(self._loader), self._bind(), self._size)
+        batches = _Batches(worker)
+        self._last_pass = weakref.ref(batches), worker.thread
+        return batches
+
+    def __next__(self) -> Any:
+        self._begun = iter(self)
+        return next(self._begun)
+
+    def __len__(self) -> int:
+        return len(self._loader)  # type: ignore[arg-type]
+
+    def __bool__(self) -> bool:
+        return True
+
+
+def _bind(device: Any, committed: bool, **options: Any) -> _Convert:
+    """Returns the hand-off with this thread's mesh, default device and x64 mode."""
+    from xla_bridge.frameworks.jax import devices, private, shardings
+
+    jax = frameworks.named("jax")
+    flat = trees.flatten(device)
+    try:
+        device = flat.rebuild([shardings.with_current_mesh(each) for each in flat.leaves()])
+    except ShardingError as error:
+        raise ShardingError(f"Cannot prefetch: {error}.") from None
+    target = target_of(
+        jax.variant(commits=committed, places_alike=committed, takes_local_parts=True)
+    )
+    settings = private.current_settings(devices.default())
+
+    def convert(batch: Any) -> Any:
+        with settings():
+            return moves.run(target, batch, device, **options)
+
+    return convert
+
+
+def prefetch(
+    loader: Iterable[Any],
+    size: int = 2,
+    *,
+    device: Any = None,
+    copy: bool | None = None,
+    donate: bool = False,
+    order: Order = "K",
+    narrow: Narrow = "check",
+    dtype: Any = None,
+    committed: bool | None = None,
+) -> Prefetcher:
+    """Returns the batches of `loader` as JAX's, which one thread loads and hands off ahead.
+
+        for batch in xb.prefetch(loader, device=sharding):
+            params = step(params, batch)
+
+    The order is kept, the loader's exception reaches the loop, and leaving the loop stops the
+    thread. If `device` is a sharding that spans processes, each process loads its own part of every
+    batch. A loader that refills its buffers needs `copy=True`.
+
+    Args:
+        loader: Any iterable of trees.
+        size: How many batches are held ahead, at most.
+        device: This and the other options are those of `to_jax`.
+        copy: See `to_jax`.
+        donate: See `to_jax`.
+        order: See `to_jax`.
+        narrow: See `to_jax`.
+        dtype: See `to_jax`.
+        committed: By default, False if there is no `device`.
+    """
+    if not isinstance(size, int) or size < 1:
+        raise ValueError(f"size must be a positive whole number, got {size!r}.")
+    _core.Request(copy, donate, order, narrow)
+    options = {"copy": copy, "donate": donate, "order": order, "narrow": narrow, "dtype": dtype}
+    is_committed = device is not None if committed is None else bool(committed)
+    return Prefetcher(loader, size, functools.partial(_bind, device, is_committed, **options))
