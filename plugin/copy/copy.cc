@@ -6,6 +6,7 @@
 
 #include "plugin/copy/allocation.h"
 #include "plugin/copy/parallel.h"
+#include "plugin/copy/run_cast.h"
 #include "plugin/copy/traversal.h"
 #include "plugin/dlpack/platform.h"
 
@@ -25,8 +26,7 @@ void CheckFits(const TensorInfo& source, const TensorInfo& target) {
   CheckOnHost(target);
   if (target.shape != source.shape || !target.IsRowMajor() ||
       target.access != Access::kWritable ||
-      (target.dtype != source.dtype &&
-       target.dtype != source.dtype.Narrowed())) {
+      !CanCast(source.dtype, target.dtype)) {
     throw std::invalid_argument(
         "The target of a copy does not fit its source.");
   }
@@ -64,7 +64,23 @@ bool RunOne(const Traversal& traversal, const Tuning& tuning) {
   return changed;
 }
 
+bool ConversionChanges(const TensorInfo& source, DType to,
+                       const Tuning& tuning) {
+  CheckOnHost(source);
+  const Traversal traversal = Traversal::ForScan(source, to, tuning);
+  // Overlapping strides can name more elements than any machine could visit.
+  if (static_cast<size_t>(traversal.nbytes()) > source.Extent().size()) {
+    CheckAllocatable(traversal.nbytes());
+  }
+  return RunOne(traversal, tuning);
+}
+
 }  // namespace
+
+bool CanCast(DType from, DType to) {
+  return HasOwnKernels(from, to) ||
+         RunCast(from, to, /*portable=*/true).exists();
+}
 
 void CopyAll(std::vector<CopyJob>& jobs, const Tuning& tuning) {
   std::vector<Traversal> traversals;
@@ -91,13 +107,15 @@ Reasons Scan(const TensorInfo& source, Reasons facts, const Tuning& tuning) {
            : source.dtype.is_wide() ? kOverflow
                                     : Reasons{0};
   if (facts == 0) return 0;
-  CheckOnHost(source);
-  const Traversal traversal = Traversal::ForScan(source, tuning);
-  // Overlapping strides can name more elements than any machine could visit.
-  if (static_cast<size_t>(traversal.nbytes()) > source.Extent().size()) {
-    CheckAllocatable(traversal.nbytes());
+  return ConversionChanges(source, source.dtype.Narrowed(), tuning) ? facts : 0;
+}
+
+bool CastOverflows(const TensorInfo& source, DType to, const Tuning& tuning) {
+  if (!CanCast(source.dtype, to)) {
+    throw std::invalid_argument(StrCat(
+        "A copy cannot cast ", source.dtype.name(), " to ", to.name(), "."));
   }
-  return RunOne(traversal, tuning) ? facts : 0;
+  return to != source.dtype && ConversionChanges(source, to, tuning);
 }
 
 }  // namespace xla_bridge

@@ -20,18 +20,24 @@ struct Tuning {
   bool portable = false;
 };
 
+// Whether a copy can turn `from` into `to`. It can for equal dtypes; among
+// float64, float32, bfloat16 and float16; from a float8 type to those four;
+// among the integers of 8 to 64 bits; and from complex128 to complex64.
+bool CanCast(DType from, DType to);
+
 struct CopyJob {
   const TensorInfo* source;
-  // Writable and row-major, with the source's shape, and its dtype or its
-  // narrowed one.
+  // Writable and row-major, with the source's shape and a dtype that CanCast
+  // allows.
   const TensorInfo* target;
-  // Set if narrowing changed an integer or made a finite float infinite.
+  // Set if the cast changed an integer or made a finite float infinite.
   bool overflowed = false;
 };
 
 // Writes each source's elements to its target, on several threads if there is
-// enough to do. Bools become 0 or 1, and narrowing casts as JAX does. Throws
-// std::invalid_argument, before it writes, if a target does not fit.
+// enough to do. Bools become 0 or 1, and a cast gives the bits of NumPy's
+// astype with ml_dtypes: floats round to nearest even, and integers wrap.
+// Throws std::invalid_argument, before it writes, if a target does not fit.
 void CopyAll(std::vector<CopyJob>& jobs, const Tuning& tuning = {});
 
 // CopyAll for one job. Returns false if it overflowed.
@@ -41,6 +47,11 @@ bool CopyInto(const TensorInfo& source, const TensorInfo& target,
 // Returns those of `facts` (kBoolBytes, kOverflow) that hold for `source`.
 Reasons Scan(const TensorInfo& source, Reasons facts,
              const Tuning& tuning = {});
+
+// Returns whether a copy of `source` into dtype `to` would overflow, without
+// making it. Throws std::invalid_argument unless CanCast allows the pair.
+bool CastOverflows(const TensorInfo& source, DType to,
+                   const Tuning& tuning = {});
 
 }  // namespace xla_bridge
 

@@ -1,12 +1,9 @@
 #include "plugin/copy/kernels.h"
 
-#include <algorithm>
-#include <cstring>
 #include <type_traits>
 
-#include "plugin/copy/cache_lines.h"
 #include "plugin/copy/conversion.h"
-#include "plugin/copy/transpose.h"
+#include "plugin/copy/tiles.h"
 
 namespace xla_bridge {
 namespace {
@@ -66,49 +63,15 @@ bool CopyRows(const Block& block) {
   }
 }
 
-// Copies a tile whose rows are contiguous on both sides.
-template <typename Conversion>
-bool WriteTile(const Block& tile) {
-  constexpr int64_t kSize = sizeof(typename Conversion::From);
-  constexpr int64_t kRowsAhead = 4;
-  const int64_t nbytes = tile.columns * sizeof(typename Conversion::To);
-  bool changed = false;
-  for (int64_t row = 0; row < tile.rows; ++row) {
-    std::byte* to = tile.target + row * tile.target_row_step;
-    if (row + kRowsAhead < tile.rows) {
-      PrefetchToWrite(to + kRowsAhead * tile.target_row_step, nbytes);
-    }
-    const std::byte* from = tile.source + row * tile.source_row_step;
-    changed |= ConvertRows<Conversion, true>(
-        {from, to, 1, tile.columns, 0, kSize, 0}, Constant<kSize>{});
-  }
-  return changed;
-}
-
-// Each tile is transposed into a buffer, and converted on the way out of it. So
-// memory is read and written in long runs, whatever the steps alias in a cache.
 template <typename Conversion>
 bool CopyTiles(const Block& block) {
   constexpr int64_t kSize = sizeof(typename Conversion::From);
-  constexpr int64_t kSide = TileSide(kSize);
-  // The extra line spreads the rows over a cache's sets.
-  constexpr int64_t kPitch = kSide * kSize + kCacheLine;
-  alignas(kCacheLine) std::byte buffer[kSide * kPitch];
-  bool changed = false;
-  for (int64_t row = 0; row < block.rows; row += kSide) {
-    const int64_t rows = std::min(kSide, block.rows - row);
-    for (int64_t column = 0; column < block.columns; column += kSide) {
-      const int64_t columns = std::min(kSide, block.columns - column);
-      Transpose<kSize>(
-          block.source + row * kSize + column * block.source_column_step,
-          block.source_column_step, columns, rows, buffer, kPitch);
-      std::byte* target = block.target + row * block.target_row_step +
-                          column * sizeof(typename Conversion::To);
-      changed |= WriteTile<Conversion>({buffer, target, rows, columns, kPitch,
-                                        kSize, block.target_row_step});
-    }
-  }
-  return changed;
+  return ThroughTiles<kSize>(
+      block, sizeof(typename Conversion::To),
+      [](const std::byte* from, std::byte* to, int64_t count) {
+        return ConvertRows<Conversion, true>({from, to, 1, count, 0, kSize, 0},
+                                             Constant<kSize>{});
+      });
 }
 
 // The same source is compiled once for each instruction set.

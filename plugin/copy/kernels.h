@@ -38,6 +38,12 @@ constexpr int64_t TileSide(int64_t itemsize) {
   return itemsize <= 2 ? 256 : itemsize <= 4 ? 128 : 64;
 }
 
+// Whether SelectKernel serves the pair. Every hand-off uses these conversions,
+// so each is compiled into every loop; other casts go through CastKernel.
+inline bool HasOwnKernels(DType from, DType to) {
+  return to == from || to == from.Narrowed();
+}
+
 // Picks the processor's widest instructions, unless `portable`.
 Kernel SelectKernel(KernelKind kind, DType from, DType to, bool portable);
 

@@ -4,6 +4,8 @@
 #include <array>
 #include <cstdlib>
 
+#include "plugin/copy/cast_kernel.h"
+
 namespace xla_bridge {
 namespace {
 
@@ -15,6 +17,12 @@ constexpr int64_t kNearColumns = 4;
 constexpr int64_t kRereadBytes = int64_t{64} << 10;
 
 int64_t DivideUp(int64_t a, int64_t b) { return (a - 1) / b + 1; }
+
+std::function<bool(const Block&)> KernelFor(KernelKind kind, DType from,
+                                            DType to, bool portable) {
+  if (HasOwnKernels(from, to)) return SelectKernel(kind, from, to, portable);
+  return CastKernel(kind, from, to, portable);
+}
 
 }  // namespace
 
@@ -42,8 +50,8 @@ Traversal Traversal::ForCopy(const TensorInfo& source, const TensorInfo& target,
   it.rows_ = it.Take(crosses ? it.loops_.rend() - contiguous - 1
                              : it.loops_.size() - 1);
   const bool tiled = crosses && apart > kNearColumns;
-  it.kernel_ = SelectKernel(tiled ? KernelKind::kTranspose : KernelKind::kRows,
-                            source.dtype, target.dtype, tuning.portable);
+  it.kernel_ = KernelFor(tiled ? KernelKind::kTranspose : KernelKind::kRows,
+                         source.dtype, target.dtype, tuning.portable);
   if (crosses && !tiled) {
     it.block_columns_ = kRereadBytes / std::abs(it.columns_.source_step);
   }
@@ -55,7 +63,8 @@ Traversal Traversal::ForCopy(const TensorInfo& source, const TensorInfo& target,
   return it;
 }
 
-Traversal Traversal::ForScan(const TensorInfo& source, const Tuning& tuning) {
+Traversal Traversal::ForScan(const TensorInfo& source, DType to,
+                             const Tuning& tuning) {
   Traversal it;
   if (source.size() == 0) return it;
   it.source_ = source.data;
@@ -71,8 +80,7 @@ Traversal Traversal::ForScan(const TensorInfo& source, const Tuning& tuning) {
   it.Merge();
   it.columns_ = it.Take(it.loops_.size() - 1);
   it.rows_ = it.Take(it.loops_.size() - 1);
-  it.kernel_ = SelectKernel(KernelKind::kScan, source.dtype,
-                            source.dtype.Narrowed(), tuning.portable);
+  it.kernel_ = KernelFor(KernelKind::kScan, source.dtype, to, tuning.portable);
   it.Cut(itemsize, 1, tuning);
   return it;
 }

@@ -2,6 +2,7 @@
 #define PLUGIN_COPY_TRAVERSAL_H_
 
 #include <cstdint>
+#include <functional>
 #include <vector>
 
 #include "plugin/copy/copy.h"
@@ -17,8 +18,10 @@ class Traversal {
   static Traversal ForCopy(const TensorInfo& source, const TensorInfo& target,
                            const Tuning& tuning);
 
-  // Goes in the order of memory, and visits a broadcast element only once.
-  static Traversal ForScan(const TensorInfo& source, const Tuning& tuning);
+  // Goes in the order of memory, and visits a broadcast element only once. `to`
+  // is the dtype whose conversion is tried.
+  static Traversal ForScan(const TensorInfo& source, DType to,
+                           const Tuning& tuning);
 
   int64_t nbytes() const { return nbytes_; }  // That it reads.
   int64_t tasks() const {
@@ -47,7 +50,7 @@ class Traversal {
 
   const std::byte* source_ = nullptr;
   std::byte* target_ = nullptr;
-  Kernel kernel_ = nullptr;
+  std::function<bool(const Block&)> kernel_;
   std::vector<Loop> loops_;  // Outermost first, around the kernel's two.
   Loop rows_;
   Loop columns_;

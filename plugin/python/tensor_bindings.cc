@@ -103,6 +103,14 @@ void BindCopies(nb::module_& m) {
     const ReleaseGilFor unlocked(source.info().nbytes());
     return Scan(source.info(), facts);
   });
+  m.def("can_cast", [](std::string_view from, std::string_view to) {
+    return CanCast(DType::FromName(from), DType::FromName(to));
+  });
+  m.def("cast_overflows", [](const Tensor& source, std::string_view dtype) {
+    const DType to = DType::FromName(dtype);
+    const ReleaseGilFor unlocked(source.info().nbytes());
+    return CastOverflows(source.info(), to);
+  });
 }
 
 }  // namespace

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "plugin/copy/copy.h"
+#include "plugin/copy/run_cast.h"
 #include "plugin/dlpack/platform.h"
 #include "tests/fuzz/input.h"
 #include "tests/plugin/check.h"
@@ -49,6 +50,42 @@ bool Narrow(uint8_t code, const uint8_t* from, uint8_t* to) {
   return Cast<double, float>(from, to) && rest;
 }
 
+bool IsInteger(DType dtype) {
+  const uint8_t code = dtype.dlpack().code;
+  return (code == kDLInt || code == kDLUInt) && !dtype.is_sub_byte();
+}
+
+Wide ReadInteger(DType dtype, const uint8_t* from) {
+  const int bits = dtype.dlpack().bits;
+  uint64_t value = 0;
+  std::memcpy(&value, from, dtype.itemsize());
+  const bool negative =
+      dtype.dlpack().code == kDLInt && value >> (bits - 1) != 0;
+  return value - (negative ? Wide{1} << bits : 0);
+}
+
+// Casts one element, and returns whether it survived. A float goes through the
+// portable engine on its own: test_casts.py holds those values against
+// ml_dtypes, and here they check the layouts and the vector kernels.
+bool CastOne(DType from_type, const uint8_t* from, DType to_type, uint8_t* to) {
+  if (IsInteger(from_type)) {
+    const Wide value = ReadInteger(from_type, from);
+    std::memcpy(to, &value, to_type.itemsize());
+    return ReadInteger(to_type, to) == value;
+  }
+  const RunCast cast(from_type, to_type, /*portable=*/true);
+  return !cast(reinterpret_cast<const std::byte*>(from),
+               reinterpret_cast<std::byte*>(to), 1);
+}
+
+DType AnyTarget(DType source, Input& in) {
+  std::vector<DType> targets;
+  for (size_t i = 0; i < DType::kCount; ++i) {
+    if (CanCast(source, DType::At(i))) targets.push_back(DType::At(i));
+  }
+  return targets[in.Below(static_cast<int>(targets.size()))];
+}
+
 Dims AnyShape(Input& in) {
   Dims shape(in.Below(7));
   int64_t room = in.Below(32) == 31 ? kMaxElements : in.OneOf({40, 100, 600});
@@ -70,9 +107,12 @@ class Case {
     DType dtype = source.dtype;
     if (in.Flag()) {
       dtype = DType::FromName(in.OneOf<const char*>(
-          {"bool", "int64", "uint64", "float64", "complex128"}));
+          {"bool", "int64", "uint64", "float64", "complex128", "float32",
+           "bfloat16", "float16"}));
     }
-    const DType result = in.Flag() ? dtype : dtype.Narrowed();
+    const DType result = in.Flag()   ? AnyTarget(dtype, in)
+                         : in.Flag() ? dtype
+                                     : dtype.Narrowed();
     const Dims shape = AnyShape(in);
     const Dims strides = in.Strides(shape);
     int64_t count = 1;
@@ -100,15 +140,16 @@ class Case {
     CHECK(to_.size() == expected_.size() &&
           (to_.empty() ||
            std::memcmp(to_.data(), expected_.data(), to_.size()) == 0));
-    CHECK(overflowed == (source.dtype != target.dtype && facts == kOverflow));
+    CHECK(overflowed == overflows);
   }
 
   TensorInfo source;
   TensorInfo target;
   Reasons facts = 0;
+  bool overflows = false;
 
  private:
-  // Values that every conversion keeps, and then a few that it may not: one
+  // Values that narrowing keeps, and then a few that it may not: one
   // missed element changes the verdict.
   [[clang::no_sanitize("coverage")]] static void Fill(uint8_t* bytes,
                                                       size_t size, DType dtype,
@@ -147,6 +188,7 @@ class Case {
     const int64_t to_size = target.dtype.itemsize();
     const uint8_t code = source.dtype.dlpack().code;
     const bool wide = source.dtype.is_wide();
+    const bool narrows = target.dtype == source.dtype.Narrowed();
     for (int64_t element = 0; element < count; ++element, to += to_size) {
       int64_t offset = 0;
       for (int64_t i = rank - 1, rest = element; i >= 0; rest /= shape[i--]) {
@@ -155,7 +197,14 @@ class Case {
       const uint8_t* from = first + offset * from_size;
       uint8_t narrowed[8];
       if (wide && !Narrow(code, from, narrowed)) facts = kOverflow;
-      std::memcpy(to, to_size < from_size ? narrowed : from, to_size);
+      if (target.dtype == source.dtype) {
+        std::memcpy(to, from, to_size);
+      } else if (narrows) {
+        std::memcpy(to, narrowed, to_size);
+        overflows = facts == kOverflow;
+      } else if (!CastOne(source.dtype, from, target.dtype, to)) {
+        overflows = true;
+      }
       if (code == kDLBool && *from > 1) {
         facts = kBoolBytes;
         *to = 1;
@@ -184,6 +233,7 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
     const Reasons asked =
         in.OneOf<Reasons>({kBoolBytes | kOverflow, kBoolBytes, kOverflow});
     CHECK(Scan(it.source, asked, tuning) == (it.facts & asked));
+    CHECK(CastOverflows(it.source, it.target.dtype, tuning) == it.overflows);
   }
   if (jobs.size() == 1) {
     jobs[0].overflowed = !CopyInto(cases[0].source, cases[0].target, tuning);

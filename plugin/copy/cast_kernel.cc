@@ -1,0 +1,85 @@
+#include "plugin/copy/cast_kernel.h"
+
+#include <algorithm>
+
+#include "plugin/copy/cache_lines.h"
+#include "plugin/copy/tiles.h"
+
+namespace xla_bridge {
+namespace {
+
+// A buffer of sources and one of results fit in the first-level cache together.
+constexpr int64_t kBufferElements = 1024;
+constexpr int64_t kBufferBytes = kBufferElements * sizeof(uint64_t);
+
+// Rows shorter than this are cheaper to gather than to cast one by one.
+constexpr int64_t kShortRow = 32;
+
+}  // namespace
+
+CastKernel::CastKernel(KernelKind kind, DType from, DType to, bool portable)
+    : cast_(from, to, portable),
+      gather_(SelectKernel(KernelKind::kRows, from, from, portable)),
+      from_size_(from.itemsize()),
+      to_size_(to.itemsize()) {
+  if (kind != KernelKind::kTranspose) return;
+  visit_ = from_size_ == 1   ? &CastKernel::CastTiles<1>
+           : from_size_ == 2 ? &CastKernel::CastTiles<2>
+           : from_size_ == 4 ? &CastKernel::CastTiles<4>
+                             : &CastKernel::CastTiles<8>;
+}
+
+bool CastKernel::CastRows(const Block& block) const {
+  if (block.source_column_step != from_size_ || block.columns < kShortRow) {
+    return CastGathered(block);
+  }
+  alignas(kCacheLine) std::byte discarded[kBufferBytes];
+  bool changed = false;
+  for (int64_t row = 0; row < block.rows; ++row) {
+    const std::byte* from = block.source + row * block.source_row_step;
+    if (block.target != nullptr) {
+      changed |= cast_(from, block.target + row * block.target_row_step,
+                       block.columns);
+      continue;
+    }
+    for (int64_t i = 0; i < block.columns; i += kBufferElements) {
+      changed |= cast_(from + i * from_size_, discarded,
+                       std::min(kBufferElements, block.columns - i));
+    }
+  }
+  return changed;
+}
+
+bool CastKernel::CastGathered(const Block& block) const {
+  alignas(kCacheLine) std::byte gathered[kBufferBytes];
+  alignas(kCacheLine) std::byte discarded[kBufferBytes];
+  const bool scans = block.target == nullptr;
+  // Several rows make one run if they follow each other in the target.
+  const int64_t band =
+      scans || block.target_row_step == block.columns * to_size_
+          ? std::max<int64_t>(kBufferElements / block.columns, 1)
+          : 1;
+  bool changed = false;
+  for (int64_t row = 0; row < block.rows; row += band) {
+    const int64_t rows = std::min(band, block.rows - row);
+    for (int64_t i = 0; i < block.columns; i += kBufferElements) {
+      const int64_t columns = std::min(kBufferElements, block.columns - i);
+      gather_({block.source + row * block.source_row_step +
+                   i * block.source_column_step,
+               gathered, rows, columns, block.source_row_step,
+               block.source_column_step, columns * from_size_});
+      std::byte* to =
+          scans ? discarded
+                : block.target + row * block.target_row_step + i * to_size_;
+      changed |= cast_(gathered, to, rows * columns);
+    }
+  }
+  return changed;
+}
+
+template <int64_t kSize>
+bool CastKernel::CastTiles(const Block& block) const {
+  return ThroughTiles<kSize>(block, to_size_, cast_);
+}
+
+}  // namespace xla_bridge

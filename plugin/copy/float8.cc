@@ -1,0 +1,86 @@
+#include "plugin/copy/float8.h"
+
+#include <iterator>
+
+#include "plugin/copy/float_formats.h"
+
+namespace xla_bridge {
+namespace {
+
+// Which bytes are not finite numbers.
+enum class Specials : uint8_t {
+  kIeee,          // The top exponent holds the infinities and NaNs.
+  kAllOnes,       // "fn": a magnitude of all ones is NaN.
+  kNegativeZero,  // "fnuz": the byte of negative zero is NaN.
+  kExponentOnly,  // "fnu": there is no sign and no zero, and 0xff is NaN.
+};
+
+struct Format {
+  uint8_t code;
+  int fraction_bits;
+  int bias;
+  Specials specials;
+};
+
+constexpr Format kFormats[] = {
+    {kDLFloat8_e3m4, 4, 3, Specials::kIeee},
+    {kDLFloat8_e4m3, 3, 7, Specials::kIeee},
+    {kDLFloat8_e4m3b11fnuz, 3, 11, Specials::kNegativeZero},
+    {kDLFloat8_e4m3fn, 3, 7, Specials::kAllOnes},
+    {kDLFloat8_e4m3fnuz, 3, 8, Specials::kNegativeZero},
+    {kDLFloat8_e5m2, 2, 15, Specials::kIeee},
+    {kDLFloat8_e5m2fnuz, 2, 16, Specials::kNegativeZero},
+    {kDLFloat8_e8m0fnu, 0, 127, Specials::kExponentOnly},
+};
+
+constexpr uint32_t kNan = Float32::kInfinity | Float32::kQuiet;
+
+constexpr uint32_t DecodeMagnitude(const Format& format, uint32_t byte) {
+  const uint32_t one = 1U << format.fraction_bits;
+  const uint32_t magnitude = byte & 0x7f;
+  uint32_t fraction = magnitude % one;
+  int exponent = static_cast<int>(magnitude / one);
+  if (format.specials == Specials::kIeee && magnitude >= 0x80 - one) {
+    return fraction == 0 ? Float32::kInfinity : kNan;
+  }
+  if ((format.specials == Specials::kAllOnes && magnitude == 0x7f) ||
+      (format.specials == Specials::kNegativeZero && byte == 0x80)) {
+    return kNan;
+  }
+  if (magnitude == 0) return 0;
+  if (exponent == 0) {  // A subnormal, which is normal as a float32.
+    for (exponent = 1; fraction < one; fraction *= 2) --exponent;
+    fraction -= one;
+  }
+  return static_cast<uint32_t>(exponent - format.bias + 127) << 23 |
+         fraction << (23 - format.fraction_bits);
+}
+
+constexpr uint32_t Decode(const Format& format, uint32_t byte) {
+  if (format.specials != Specials::kExponentOnly) {
+    return (byte & 0x80) << 24 | DecodeMagnitude(format, byte);
+  }
+  // The exponent is a float32's own, except that 2^-127 is a subnormal there.
+  return byte == 0xff ? kNan : byte == 0 ? 1U << 22 : byte << 23;
+}
+
+constexpr auto kValues = [] {
+  std::array<Float8Values, std::size(kFormats)> values{};
+  for (size_t i = 0; i < values.size(); ++i) {
+    for (uint32_t byte = 0; byte < values[i].size(); ++byte) {
+      values[i][byte] = Decode(kFormats[i], byte);
+    }
+  }
+  return values;
+}();
+
+}  // namespace
+
+const Float8Values* FindFloat8Values(DType dtype) {
+  for (size_t i = 0; i < kValues.size(); ++i) {
+    if (kFormats[i].code == dtype.dlpack().code) return &kValues[i];
+  }
+  return nullptr;
+}
+
+}  // namespace xla_bridge
