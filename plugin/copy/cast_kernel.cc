@@ -15,6 +15,9 @@ constexpr int64_t kBufferBytes = kBufferElements * sizeof(uint64_t);
 // Rows shorter than this are cheaper to gather than to cast one by one.
 constexpr int64_t kShortRow = 32;
 
+// A run up to this long may well be in a cache, where prefetching only costs.
+constexpr int64_t kCachedBytes = int64_t{512} << 10;
+
 }  // namespace
 
 CastKernel::CastKernel(KernelKind kind, DType from, DType to, bool portable)
@@ -33,21 +36,43 @@ bool CastKernel::CastRows(const Block& block) const {
   if (block.source_column_step != from_size_ || block.columns < kShortRow) {
     return CastGathered(block);
   }
-  alignas(kCacheLine) std::byte discarded[kBufferBytes];
   bool changed = false;
   for (int64_t row = 0; row < block.rows; ++row) {
     const std::byte* from = block.source + row * block.source_row_step;
-    if (block.target != nullptr) {
-      changed |= cast_(from, block.target + row * block.target_row_step,
-                       block.columns);
-      continue;
-    }
-    for (int64_t i = 0; i < block.columns; i += kBufferElements) {
-      changed |= cast_(from + i * from_size_, discarded,
-                       std::min(kBufferElements, block.columns - i));
-    }
+    changed |= block.target == nullptr
+                   ? ScanRun(from, block.columns)
+                   : CastRun(from, block.target + row * block.target_row_step,
+                             block.columns);
   }
   return changed;
+}
+
+bool CastKernel::ScanRun(const std::byte* from, int64_t count) const {
+  alignas(kCacheLine) std::byte discarded[kBufferBytes];
+  bool changed = false;
+  for (int64_t i = 0; i < count; i += kBufferElements) {
+    changed |= cast_(from + i * from_size_, discarded,
+                     std::min(kBufferElements, count - i));
+  }
+  return changed;
+}
+
+// The hardware's prefetcher stops at the end of each page, so a long run asks
+// for its memory ahead of time. That gains about a tenth on a Xeon.
+bool CastKernel::CastRun(const std::byte* from, std::byte* to,
+                         int64_t count) const {
+  constexpr int64_t kPiece = 128;
+  constexpr int64_t kAhead = 1024;
+  bool changed = false;
+  int64_t i = 0;
+  if (count * from_size_ > kCachedBytes) {
+    for (; i + kAhead + kPiece <= count; i += kPiece) {
+      PrefetchToRead(from + (i + kAhead) * from_size_, kPiece * from_size_);
+      PrefetchToWrite(to + (i + kAhead) * to_size_, kPiece * to_size_);
+      changed |= cast_(from + i * from_size_, to + i * to_size_, kPiece);
+    }
+  }
+  return cast_(from + i * from_size_, to + i * to_size_, count - i) || changed;
 }
 
 bool CastKernel::CastGathered(const Block& block) const {

@@ -1,6 +1,7 @@
 #ifndef PLUGIN_COPY_CAST_KERNEL_H_
 #define PLUGIN_COPY_CAST_KERNEL_H_
 
+#include <cstddef>
 #include <cstdint>
 
 #include "plugin/copy/kernels.h"
@@ -21,6 +22,8 @@ class CastKernel {
 
  private:
   bool CastRows(const Block& block) const;
+  bool ScanRun(const std::byte* from, int64_t count) const;
+  bool CastRun(const std::byte* from, std::byte* to, int64_t count) const;
   bool CastGathered(const Block& block) const;
   template <int64_t kSize>
   bool CastTiles(const Block& block) const;

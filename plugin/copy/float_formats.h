@@ -105,12 +105,12 @@ struct Float64 {
   using Bits = uint64_t;
   static constexpr Bits kInfinity = 0x7ff0000000000000;
   static constexpr int32_t kOverflow = Float32::kOverflow;
+  static constexpr Bits kDropped = (Bits{1} << 40) - 1;
 
   // Only on the way to a 16-bit format, which NumPy and ml_dtypes reach with
   // one rounding. This keeps 13 bits, and sets the last if any later one was
   // set: a float32 holds them exactly, and they round as the whole value does.
   static uint32_t ToFloat32(Bits bits) {
-    constexpr Bits kDropped = (Bits{1} << 40) - 1;
     const Bits kept = (bits | ((bits & kDropped) + kDropped)) & ~kDropped;
     const auto single =
         BitCast<uint32_t>(static_cast<float>(BitCast<double>(kept)));

@@ -1,5 +1,5 @@
-// Casts among float32, bfloat16 and float16 with AVX2 and F16C, for ordinary
-// values. The compiler finds neither the F16C instructions nor the short pack.
+// Casts to and from the 16-bit floats with AVX2 and F16C, for finite results.
+// The compiler finds neither the F16C instructions nor the short pack.
 
 #ifndef PLUGIN_COPY_FLOAT_LANES_H_
 #define PLUGIN_COPY_FLOAT_LANES_H_
@@ -36,6 +36,23 @@ namespace xla_bridge {
   const __m128i bits =
       _mm_loadu_si128(reinterpret_cast<const __m128i_u*>(from));
   return _mm256_castps_si256(_mm256_cvtph_ps(bits));
+}
+
+// Float64::ToFloat32 of four elements.
+[[XLA_BRIDGE_AVX2_F16C]] inline __m128 ShortenFour(const std::byte* from) {
+  const __m256i dropped = _mm256_set1_epi64x(Float64::kDropped);
+  const __m256i bits =
+      _mm256_loadu_si256(reinterpret_cast<const __m256i_u*>(from));
+  const __m256i sticky =
+      _mm256_add_epi64(_mm256_and_si256(bits, dropped), dropped);
+  return _mm256_cvtpd_ps(_mm256_castsi256_pd(
+      _mm256_andnot_si256(dropped, _mm256_or_si256(bits, sticky))));
+}
+
+[[XLA_BRIDGE_AVX2_F16C]] inline __m256i LoadEight(Float64 /*format*/,
+                                                  const std::byte* from) {
+  return _mm256_castps_si256(_mm256_set_m128(
+      ShortenFour(from + 4 * sizeof(double)), ShortenFour(from)));
 }
 
 [[XLA_BRIDGE_AVX2_F16C]] inline void StoreSixteen(Float32 /*format*/,

@@ -128,8 +128,7 @@ Function ForFloats(bool portable) {
     return nullptr;
   } else {
 #if defined(__x86_64__)
-    if constexpr (!std::is_same_v<Source, Float64> &&
-                  !std::is_same_v<Target, Float64>) {
+    if constexpr (!std::is_same_v<Target, Float64>) {
       if (!portable && __builtin_cpu_supports("avx2") && HasF16c()) {
         return F16c<Source, Target>;
       }
