@@ -1,4 +1,7 @@
-"""A million hand-offs of every kind must end with no live loan and under 5 MB of growth."""
+"""A million hand-offs of every kind must end with no live loan and under 5 MB of growth.
+
+Then moves of many shapes must stay under a bound of memory, since only some of them compile.
+"""
 
 import gc
 import sys
@@ -11,6 +14,9 @@ import xla_bridge as xb
 from benchmarks.memory import resident_mb
 
 _LIMIT_MB = 5
+_SHAPES_LIMIT_MB = 100
+
+_traveller = [torch.ones(64)]
 
 
 def _hand_offs() -> int:
@@ -25,6 +31,7 @@ def _round() -> None:
     torch.from_dlpack(xb.export(xb.from_dlpack(torch.to_dlpack(tensor))))
     xb.to_dlpack(tensor)
     xb.to_jax(xb.to_torch(xb.to_jax(tensor, copy=True), donate=True), donate=True)
+    _traveller.append(xb.to_torch(xb.to_numpy(_traveller.pop(), donate=True), donate=True))
     with xb.borrow(tensor) as array:
         jnp.negative(array)
 
@@ -35,13 +42,25 @@ def _run_until(count: int) -> None:
     gc.collect()
 
 
+def _growth_from_shapes(count: int) -> float:
+    """Moves `count` small arrays and as many large ones, each of a new shape."""
+    before = resident_mb()
+    for size in (*range(1, count + 1), *range(1 << 14, (1 << 14) + count)):
+        xb.to_torch(xb.to_jax(np.ones(size, np.float32), copy=True), donate=True)
+    gc.collect()
+    return resident_mb() - before
+
+
 def main(count: int = 1_000_000) -> None:
     _run_until(count // 20)  # Lets caches and allocators reach their size.
     before, start = resident_mb(), _hand_offs()
     _run_until(start + count)
     growth, loans = resident_mb() - before, xb.stats().live_loans
     print(f"{_hand_offs() - start:,} hand-offs: {growth:.1f} MB of growth, {loans} live loans")
-    sys.exit(loans != 0 or growth >= _LIMIT_MB)
+    shapes = 3 * count // 1000
+    from_shapes = _growth_from_shapes(shapes)
+    print(f"moves of {2 * shapes:,} shapes: {from_shapes:.1f} MB of growth")
+    sys.exit(loans != 0 or growth >= _LIMIT_MB or from_shapes >= _SHAPES_LIMIT_MB)
 
 
 if __name__ == "__main__":

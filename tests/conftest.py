@@ -40,3 +40,9 @@ def pytest_runtest_setup(item):
 @pytest.fixture
 def private_apis():
     return _PRIVATE_APIS
+
+
+@pytest.fixture
+def every_nth_step():
+    """How far apart the injected failures are. XLA_BRIDGE_FAILURE_STRIDE=1 tries every step."""
+    return int(os.environ.get("XLA_BRIDGE_FAILURE_STRIDE", "5"))

@@ -35,3 +35,20 @@ def test_gradients_through_a_pretrained_encoder_equal_torchs():
     assert difference < 1e-5 * largest
     losses = list(map(float, re.findall(r"loss ([\d.]+)", output)))
     assert losses[-1] < losses[0] / 2
+
+
+@packages.needs("transformers")
+@packages.needs("flax")
+def test_weights_that_flax_trained_give_torch_its_logits():
+    output = processes.run("examples/sync_gpt2.py")
+    moved, difference = map(float, re.findall(r"by (\S+)\.$", output, re.MULTILINE))
+    assert difference < 5e-3 < 0.5 < moved
+    assert output.count("loss") == 4
+
+
+@packages.needs("gymnasium")
+def test_policy_learns_in_gymnasium():
+    returns = list(
+        map(int, re.findall(r"return (\d+)", processes.run("examples/gymnasium_policy.py")))
+    )
+    assert returns[-1] > 150 > 2 * returns[0]

@@ -30,8 +30,16 @@ def _buildifier(*args: str) -> None:
 
 
 def _mypy() -> None:
-    python = environments.python("main")
-    _tool("mypy", "--python-executable", python, "--cache-dir", CACHE / "mypy")
+    mypy = (
+        "mypy",
+        "--python-executable",
+        environments.python("main"),
+        "--cache-dir",
+        CACHE / "mypy",
+    )
+    _tool(*mypy)
+    # This program is a test of the public types, and mypy is what runs it.
+    _tool(*mypy, "tests/api/typed/program.py")
 
 
 def _clang_tidy(component: str, source: Path) -> None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from xla_bridge import _core, frameworks
 from xla_bridge._api.hand_offs import Narrow
@@ -13,6 +13,9 @@ from xla_bridge._hand_off.targets import make_target, target_of
 from xla_bridge._hand_off.uncompiled import breaks_graph
 from xla_bridge.frameworks._dlpack import Device, device_caches
 from xla_bridge.frameworks._exports import Export, ExportedTensors, Exports, LaterConsumers
+
+if TYPE_CHECKING:
+    import jax
 
 _LATER_CONSUMERS = LaterConsumers()
 
@@ -157,7 +160,7 @@ def import_to_jax(x: Any, device: Any, copy: bool | None, narrow: Narrow) -> Any
 
 
 @breaks_graph
-def from_dlpack(x: Any, device: Any = None, copy: bool | None = None) -> Any:
+def from_dlpack(x: Any, device: Any = None, copy: bool | None = None) -> jax.Array:
     """Returns a `jax.Array` of one DLPack producer or capsule, as `to_jax` does.
 
         array = xb.from_dlpack(tensor)
@@ -168,7 +171,8 @@ def from_dlpack(x: Any, device: Any = None, copy: bool | None = None) -> Any:
     Raises:
         NotATensorError: `x` is neither. An exception from `x.__dlpack__` passes through.
     """
-    return import_to_jax(x, device, copy, "check")
+    array: jax.Array = import_to_jax(x, device, copy, "check")
+    return array
 
 
 @breaks_graph

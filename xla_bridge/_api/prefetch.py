@@ -9,19 +9,26 @@ import queue
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Generic, Self, TypedDict, TypeVar, Unpack, overload
 
 from xla_bridge import _core, frameworks
 from xla_bridge._api.hand_offs import Narrow, Order
+from xla_bridge._api.typing import AnyTensor
 from xla_bridge._errors import ShardingError
 from xla_bridge._hand_off import moves, trees
 from xla_bridge._hand_off.targets import target_of
+
+if TYPE_CHECKING:
+    import jax
 
 # A loop that ends early waits this long for a loader that is in the middle of a batch.
 _STOP_PATIENCE_SECONDS = 1.0
 _END = object()
 
 _Convert = Callable[[Any], Any]
+_Batch = TypeVar("_Batch")
+_Key = TypeVar("_Key")
+_Tensor = TypeVar("_Tensor", bound=AnyTensor)
 
 
 class _Worker:
@@ -94,7 +101,7 @@ class _Batches:
         raise error or StopIteration
 
 
-class Prefetcher:
+class Prefetcher(Generic[_Batch]):
     """What `prefetch` returns. Like a DataLoader, it can be looped over once for each epoch."""
 
     def __init__(self, loader: Iterable[Any], size: int, bind: Callable[[], _Convert]) -> None:
@@ -104,7 +111,7 @@ class Prefetcher:
         self._last_pass: tuple[weakref.ref[_Batches], threading.Thread] | None = None
         self._begun: Iterator[Any] | None = None  # The pass that `next` has started.
 
-    def __iter__(self) -> Iterator[Any]:
+    def __iter__(self) -> Iterator[_Batch]:
         begun, self._begun = self._begun, None
         if begun is not None:
             return begun
@@ -117,9 +124,9 @@ class Prefetcher:
         self._last_pass = weakref.ref(batches), worker.thread
         return batches
 
-    def __next__(self) -> Any:
-        self._begun = iter(self)
-        return next(self._begun)
+    def __next__(self) -> _Batch:
+        batches = self._begun = iter(self)
+        return next(batches)
 
     def __len__(self) -> int:
         return len(self._loader)  # type: ignore[arg-type]
@@ -132,14 +139,14 @@ def _bind(device: Any, committed: bool, **options: Any) -> _Convert:
     """Returns the hand-off with this thread's mesh, default device and x64 mode."""
     from xla_bridge.frameworks.jax import devices, private, shardings
 
-    jax = frameworks.named("jax")
+    adapter = frameworks.named("jax")
     flat = trees.flatten(device)
     try:
         device = flat.rebuild([shardings.with_current_mesh(each) for each in flat.leaves()])
     except ShardingError as error:
         raise ShardingError(f"Cannot prefetch: {error}.") from None
     target = target_of(
-        jax.variant(commits=committed, places_alike=committed, takes_local_parts=True)
+        adapter.variant(commits=committed, places_alike=committed, takes_local_parts=True)
     )
     settings = private.current_settings(devices.default())
 
@@ -150,6 +157,24 @@ def _bind(device: Any, committed: bool, **options: Any) -> _Convert:
     return convert
 
 
+class _Options(TypedDict, total=False):
+    device: Any
+    copy: bool | None
+    donate: bool
+    order: Order
+    narrow: Narrow
+    dtype: Any
+    committed: bool | None
+
+
+@overload
+def prefetch(
+    loader: Iterable[dict[_Key, _Tensor]], size: int = 2, **options: Unpack[_Options]
+) -> Prefetcher[dict[_Key, jax.Array]]: ...
+@overload
+def prefetch(
+    loader: Iterable[Any], size: int = 2, **options: Unpack[_Options]
+) -> Prefetcher[Any]: ...
 def prefetch(
     loader: Iterable[Any],
     size: int = 2,
@@ -161,7 +186,7 @@ def prefetch(
     narrow: Narrow = "check",
     dtype: Any = None,
     committed: bool | None = None,
-) -> Prefetcher:
+) -> Prefetcher[Any]:
     """Returns the batches of `loader` as JAX's, which one thread loads and hands off ahead.
 
         for batch in xb.prefetch(loader, device=sharding):

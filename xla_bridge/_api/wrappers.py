@@ -3,17 +3,26 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, overload
 
 from xla_bridge._hand_off.uncompiled import uncompiled
 
 if TYPE_CHECKING:
+    import jax
     import torch
 
     from xla_bridge._gradients.torch_in_jax.wrapper import WrappedTorch
 
 
-def wrap_torch(fn: Callable[..., Any], *, result_shape: Any = None) -> WrappedTorch:
+@overload
+def wrap_torch(fn: torch.nn.Module, *, result_shape: Any = None) -> WrappedTorch[Any]: ...
+@overload
+def wrap_torch(
+    fn: Callable[..., torch.Tensor], *, result_shape: Any = None
+) -> WrappedTorch[jax.Array]: ...
+@overload
+def wrap_torch(fn: Callable[..., Any], *, result_shape: Any = None) -> WrappedTorch[Any]: ...
+def wrap_torch(fn: Callable[..., Any], *, result_shape: Any = None) -> WrappedTorch[Any]:
     """Returns a torch function or `nn.Module` as a JAX function.
 
         encode = xb.wrap_torch(model)
@@ -37,6 +46,10 @@ def wrap_torch(fn: Callable[..., Any], *, result_shape: Any = None) -> WrappedTo
     return WrappedTorch(fn, result_shape)
 
 
+@overload
+def wrap_jax(fn: Callable[..., jax.Array]) -> Callable[..., torch.Tensor]: ...
+@overload
+def wrap_jax(fn: Callable[..., Any]) -> Callable[..., Any]: ...
 @uncompiled
 def wrap_jax(fn: Callable[..., Any]) -> Callable[..., Any]:
     """Returns a JAX function as a function of torch or torch_xla tensors, with autograd.

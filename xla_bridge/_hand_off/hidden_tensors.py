@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import pathlib
 import sys
 import types
 import warnings
@@ -16,7 +15,8 @@ from xla_bridge._hand_off import trees
 # An object may reach much of the program, and is searched in every hand-off.
 _MOST_SEARCHED = 500
 _OPAQUE = (type, types.ModuleType, types.FunctionType, str, bytes, int, float, type(None))
-_PACKAGE = str(pathlib.Path(__file__).parent.parent)
+# torch's compiler wraps the functions that it must not trace.
+_NOT_CALLERS = ("xla_bridge.", "torch._dynamo.")
 
 _reported: weakref.WeakSet[type] = weakref.WeakSet()
 
@@ -69,7 +69,7 @@ def describe(tree: Any) -> list[str]:
 def caller() -> tuple[types.FrameType, int]:
     """Returns the innermost frame outside this package, and its `stacklevel` for our caller."""
     frame, level = sys._getframe(1), 1
-    while frame.f_back is not None and frame.f_code.co_filename.startswith(_PACKAGE):
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith(_NOT_CALLERS):
         frame, level = frame.f_back, level + 1
     return frame, level
 

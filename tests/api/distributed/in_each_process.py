@@ -120,6 +120,36 @@ def check_placements_that_jax_lacks(mesh):
         xb.to_jax(distribute_tensor(torch.ones(5), mesh, [Shard(0)]))
 
 
+def check_each_process_prefetches_its_own_rows():
+    for order in ([0, 1, 2, 3], [2, 0, 3, 1]):
+        sharding = NamedSharding(Mesh(np.array(jax.devices())[order], ("data",)), P("data"))
+        own = sorted(
+            index[0].start
+            for index in sharding.addressable_devices_indices_map(WHOLE.shape).values()
+        )
+        rows = make("torch", np.concatenate([WHOLE[start : start + 2] for start in own]))
+        loader = [{"x": rows + step, "step": torch.tensor(step)} for step in range(3)]
+        for step, batch in enumerate(xb.prefetch(loader, device=sharding)):
+            assert (batch["x"].shape, batch["x"].sharding) == (WHOLE.shape, sharding)
+            assert_laid_out(batch["x"], WHOLE + step)
+            assert int(batch["step"].addressable_data(0)) == step
+    with pytest.raises(xb.ShardingError, match="this process's devices"):
+        list(xb.prefetch([rows[:3]], device=sharding))
+
+
+def check_copy_into_a_dtensor(mesh, process_of_rank):
+    array = global_array(one_device_each(process_of_rank), P("data"))
+    for source in (array, WHOLE):
+        tensor = torch.nn.Parameter(distribute_tensor(torch.zeros(8, 32), mesh, [Shard(0)]))
+        version = tensor._version
+        with CommDebugMode() as communication:
+            xb.copy_into({"w": tensor}, {"w": source})
+        assert (communication.get_total_counts(), tensor._version > version) == (0, True)
+        assert_holds(tensor.full_tensor(), WHOLE)
+    with pytest.raises(xb.ShardingError, match="other processes hold"):
+        xb.copy_into([torch.zeros(8, 32)], [array])
+
+
 def main(process, rank, port, store):
     jax.config.update("jax_num_cpu_devices", 2)
     # JAX's own collectives would listen on the machine's address, and nothing here needs them.
@@ -136,6 +166,8 @@ def main(process, rank, port, store):
     check_dtensor_round_trip(mesh)
     check_moves(mesh)
     check_other_numbering_is_right_or_refused(mesh, [0, 1] if process == rank else [1, 0])
+    check_each_process_prefetches_its_own_rows()
+    check_copy_into_a_dtensor(mesh, [0, 1] if process == rank else [1, 0])
     check_descending_mesh_is_refused()
     check_placements_that_jax_lacks(mesh)
 

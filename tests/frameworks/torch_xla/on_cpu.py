@@ -239,3 +239,11 @@ def test_wrap_jax_gives_each_gradient_the_device_of_its_input():
 def test_write_to_a_scalar_leaves_torch_xlas_constants_alone():
     xb.to_torch(torch.tensor(3.0).to(XLA)).mul_(2)
     assert (torch.ones(1, device=XLA) * 3.0).tolist() == [3]
+
+
+def test_copy_into_a_module_on_an_xla_device():
+    layer, bias = torch.nn.Linear(4, 4).to("xla"), torch.ones(4)
+    rows = jax.NamedSharding(jax.sharding.Mesh(jax.devices()[:2], "x"), jax.P("x"))
+    xb.copy_into(layer, {"weight": jax.device_put(ramp(4, 4), rows), "bias": bias})
+    bias.zero_()
+    assert_holds(layer(torch.eye(4).to("xla")).cpu(), ramp(4, 4).T + 1)

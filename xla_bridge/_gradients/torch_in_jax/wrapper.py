@@ -7,7 +7,7 @@ import functools
 import inspect
 import sys
 from collections.abc import Callable, Hashable, Mapping
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import jax
 import numpy as np
@@ -26,6 +26,7 @@ from xla_bridge.frameworks.jax.private import backends
 from xla_bridge.frameworks.torch.source import as_tensor
 
 _ARRAYS = jax.Array | np.ndarray | np.generic
+_Result = TypeVar("_Result")
 _Names = tuple[str, ...]
 
 
@@ -42,7 +43,7 @@ def _register_named_results() -> None:
             jax.tree_util.register_pytree_with_keys(cls, flatten, lambda _, xs, cls=cls: cls(xs))
 
 
-class WrappedTorch:
+class WrappedTorch(Generic[_Result]):
     """A torch function or module, as a JAX function."""
 
     def __init__(self, fn: Callable[..., Any], result_shape: Any) -> None:
@@ -61,10 +62,10 @@ class WrappedTorch:
         wrap_torch = sys.modules["xla_bridge"].wrap_torch  # A pickle names only public things.
         return functools.partial(wrap_torch, result_shape=self._result_shape), (self._given,)
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, *args: Any, **kwargs: Any) -> _Result:
         return self._run({}, None, None, args, kwargs)[0]
 
-    def apply(self, params: Mapping[str, Any], /, *args: Any, **kwargs: Any) -> Any:
+    def apply(self, params: Mapping[str, Any], /, *args: Any, **kwargs: Any) -> _Result:
         """Calls the module with `params`, by name, in place of those parameters or buffers."""
         if self._module is None:
             raise TypeError(f"apply needs an nn.Module, and {self.__name__} is not one.")
@@ -78,7 +79,7 @@ class WrappedTorch:
         /,
         *args: Any,
         **kwargs: Any,
-    ) -> tuple[Any, dict[str, Any]]:
+    ) -> tuple[_Result, dict[str, jax.Array]]:
         """Calls the function with no hidden state, and returns its result and the new `state`.
 
             logits, state = wrapped.pure(params, state, jax.random.key(0), images)
@@ -99,7 +100,7 @@ class WrappedTorch:
         key: Any,
         args: Any,
         kwargs: Any,
-    ) -> tuple[Any, dict[str, Any]]:
+    ) -> tuple[_Result, dict[str, jax.Array]]:
         frame, (arrays,) = split((args, kwargs), _ARRAYS)
         named = {**(state or {}), **params}
         if state and (both := params.keys() & state.keys()):

@@ -195,7 +195,7 @@ class Jax(Adapter):
             if compute is not None:
                 # A download waits only for the array's own ready event, which is long past.
                 moved.renew()
-        _core.forget_moved_out(info)
+        moves.bring_back(info)
         return moved.array
 
     def adopt(

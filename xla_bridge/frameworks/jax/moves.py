@@ -23,10 +23,11 @@ _LEAST_MAPPED_BYTES = 128 << 10
 
 
 class Moved:
-    """Has the array whose buffer has moved out."""
+    """Has the array whose buffer has moved out, which `jax.live_arrays` still lists."""
 
     def __init__(self, array: Any) -> None:
         self._arrays = [(array,)]
+        private.forbid_delete(array)
 
     @property
     def array(self) -> Any:
@@ -132,6 +133,13 @@ def send_away(tensor: _core.Tensor, array: Any) -> _core.Tensor:
     # On a GPU, an export would keep the array from being donated when it comes back.
     held = tensor if tensor.info.device[0] == CPU else _core.Tensor(tensor.info, None)
     return _core.note_moved_out(held, Moved(array))
+
+
+def bring_back(info: _core.TensorInfo) -> None:
+    """Makes the array that moved out as these elements an ordinary one again."""
+    if isinstance(moved := _core.find_moved_out(info), Moved):
+        private.allow_delete(moved.array)
+    _core.forget_moved_out(info)
 
 
 def origin_of(info: _core.TensorInfo) -> Any:

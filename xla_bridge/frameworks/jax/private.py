@@ -147,6 +147,14 @@ def _ignore() -> None:
     """The `delete` of our own aliases, which `jax.live_arrays` lists like any other array."""
 
 
+def forbid_delete(array: Any) -> None:
+    vars(array)["delete"] = _ignore
+
+
+def allow_delete(array: Any) -> None:
+    vars(array).pop("delete", None)
+
+
 def is_internal(array: Any) -> bool:
     """Whether `array` is an alias that only an export of ours holds."""
     return not isinstance(vars(array).get("delete"), _core.ArrayGuards | None)
@@ -164,7 +172,7 @@ def guard_functions(device: jax.Device) -> tuple[Any, Any, Any]:
 
     def alias(array: Any) -> Any:
         made = jax.make_array_from_single_device_arrays(array.shape, array.sharding, [array])
-        vars(made.addressable_data(0))["delete"] = _ignore  # That is what gets exported.
+        forbid_delete(made.addressable_data(0))  # That is what gets exported.
         return made
 
     # `memory_stats` is the cheapest public call that starts by collecting.

@@ -101,7 +101,7 @@ class JaxSource(Source):
             return True
         holder.follow_claim()
         for buffer in buffers_of(holder):
-            _core.forget_moved_out(buffer.info)
+            moves.bring_back(buffer.info)
         is_lost = any(each.value.is_deleted() for each in (self, *buffers_of(self)))
         return not is_lost or private.restore(self.value, holder.alias())
 

@@ -1,0 +1,74 @@
+"""What a training script does around its step: casts, syncs of weights, and prefetching."""
+
+import time
+from collections.abc import Iterator
+
+import jax
+import jax.numpy as jnp
+import torch
+
+import xla_bridge as xb
+from benchmarks.measure import Case
+
+ROWS = jax.NamedSharding(jax.sharding.Mesh(jax.devices("cpu")[:4], "rows"), jax.P("rows"))
+_BATCHES, _SECONDS = 50, 0.004
+
+
+def _cast() -> Case:
+    tree = {f"layer{i}": torch.rand(2048, 2048).T for i in range(4)}
+
+    def by_stock(tensor: torch.Tensor) -> jax.Array:
+        return jax.device_put(jax.dlpack.from_dlpack(tensor.to(torch.bfloat16).contiguous()), ROWS)
+
+    return Case(
+        "64 MB of transposed leaves to sharded bfloat16",
+        lambda: jax.block_until_ready(xb.to_jax(tree, device=ROWS, dtype=jnp.bfloat16)),
+        {
+            "torch, stock and device_put": lambda: jax.block_until_ready(
+                jax.tree.map(by_stock, tree)
+            )
+        },
+        target=3,
+    )
+
+
+def _sync() -> Case:
+    model = torch.nn.Sequential(*(torch.nn.Linear(2048, 2048) for _ in range(4)))
+    params = xb.to_jax(dict(model.state_dict()), device=ROWS, copy=True)
+
+    def by_gathering() -> None:
+        gathered = jax.device_put(params, jax.devices("cpu")[0])
+        model.load_state_dict(jax.tree.map(torch.from_dlpack, gathered))
+
+    return Case(
+        "copy_into, 64 MB from 4 shards",
+        lambda: xb.copy_into(model, params),
+        {"load_state_dict of a gather": by_gathering},
+        target=2,
+    )
+
+
+def _prefetch() -> Case:
+    """Both the loader and the step wait, as they do for workers and for a GPU."""
+    batch = {"image": torch.ones(64, 1024), "label": torch.arange(64)}
+
+    def loader() -> Iterator[dict[str, torch.Tensor]]:
+        for _ in range(_BATCHES):
+            time.sleep(_SECONDS)
+            yield batch
+
+    def train(batches: Iterator[object]) -> None:
+        for _ in batches:
+            time.sleep(_SECONDS)
+
+    return Case(
+        "an epoch whose loader costs as much as its step",
+        lambda: train(iter(xb.prefetch(loader()))),
+        {"no prefetch": lambda: train(map(xb.to_jax, loader()))},
+        target=1.82,  # Hiding 90% of the loader leaves 1.1 of 2 parts.
+        floor=lambda: train(iter(range(_BATCHES))),
+    )
+
+
+def cases() -> Iterator[Case]:
+    yield from (_cast(), _sync(), _prefetch())

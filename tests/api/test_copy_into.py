@@ -1,0 +1,115 @@
+"""Writes into existing tensors, each held against `load_state_dict` or NumPy."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import torch
+
+import xla_bridge as xb
+from tests import packages
+from tests.tensors import aligned, assert_holds, make, pointer, ramp, values
+
+MESH = jax.sharding.Mesh(np.reshape(jax.devices()[:4], (2, 2)), ("a", "b"))
+
+
+def model():
+    return torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.BatchNorm1d(4))
+
+
+def test_nested_tree_reaches_a_module_in_place():
+    ours, twin = model(), model()
+    twin(torch.randn(8, 4))
+    nested = [xb.to_jax(dict(layer.state_dict()), copy=True) for layer in twin]
+    addresses = [pointer(tensor) for tensor in ours.state_dict().values()]
+    assert xb.copy_into(ours, nested) is None
+    torch.testing.assert_close(ours.state_dict(), twin.state_dict(), rtol=0, atol=0)
+    assert [pointer(tensor) for tensor in ours.state_dict().values()] == addresses
+
+
+@packages.needs("flax")
+def test_flax_state_matches_by_the_names_of_its_variables():
+    nnx = packages.lazy("flax.nnx")
+    layer = nnx.Linear(2, 3, rngs=nnx.Rngs(0))
+    tensors = {"kernel": torch.zeros(2, 3), "bias": np.ones(3, np.float32)}
+    xb.copy_into(tensors, nnx.state(layer))
+    assert_holds(tensors["kernel"], layer.kernel[...])
+    assert_holds(tensors["bias"], layer.bias[...])
+
+
+@pytest.mark.parametrize("spec", [jax.P("a", "b"), jax.P(None, "a"), jax.P()])
+def test_sharded_source_is_cast_and_written_with_no_gather(spec):
+    array = jax.device_put(ramp(4, 8), jax.NamedSharding(MESH, spec))
+    target, before = torch.zeros(8, 4, dtype=torch.bfloat16).T, xb.stats()
+    xb.copy_into({"w": target}, {"w": array})
+    assert_holds(target, ramp(4, 8).astype(jnp.bfloat16))
+    assert xb.stats()[1:3] == before[1:3]
+
+
+def tied():
+    layers = torch.nn.Sequential(*(torch.nn.Linear(2, 2, bias=False) for _ in range(2)))
+    layers[1].weight = layers[0].weight
+    return layers
+
+
+ONES = jnp.ones((2, 2))
+
+
+def test_tied_destination_takes_one_source_or_equal_ones():
+    for source in ({"1.weight": ONES}, {"0.weight": ONES, "1.weight": ONES + 0}):
+        layers = tied()
+        xb.copy_into(layers, source)
+        assert_holds(layers[0].weight, ONES)
+
+
+@pytest.mark.parametrize(
+    ("rest", "error", "words"),
+    [
+        ({}, xb.InvalidTensorError, r"source lacks \['last'\]"),
+        ({"last": ONES, "extra": ONES}, xb.InvalidTensorError, r"destination lacks \['extra'\]"),
+        ({"last": ONES[0]}, xb.InvalidTensorError, r"'last'.*\(2,\).*\(2, 2\)"),
+        ({"last": ONES * 1e5}, xb.NarrowingError, "'last'.*float16"),
+        ({"last": ONES * 1j}, xb.InvalidTensorError, "'last'.*complex64 to float16"),
+        (
+            {"last": ONES, "tied.1.weight": 2 * ONES},
+            xb.InvalidTensorError,
+            "tied to 'tied.0.weight'",
+        ),
+    ],
+)
+def test_everything_is_checked_before_the_first_write(rest, error, words):
+    destination = {"tied": tied(), "last": torch.zeros(2, 2, dtype=torch.half)}
+    before = values(destination["tied"][0].weight)
+    with pytest.raises(error, match=words):
+        xb.copy_into(destination, {"tied.0.weight": ONES, **rest})
+    assert_holds(destination["tied"][0].weight, before)
+
+
+def test_strict_false_writes_what_matches():
+    destination = {"a": torch.zeros(2, 2), "b": torch.zeros(()), "step": torch.tensor(0)}
+    xb.copy_into(destination, {"a": ONES, "c": ONES, "step": 7}, strict=False)
+    assert [float(tensor.sum()) for tensor in destination.values()] == [4, 0, 7]
+
+
+def test_destination_that_cannot_be_written_is_refused():
+    frozen = aligned(ramp(2, 2))
+    frozen.flags.writeable = False
+    for destination in (ONES + 1, frozen, torch.zeros(2).expand(2, 2)):
+        with pytest.raises(xb.InvalidTensorError, match="Cannot copy into 'x'"):
+            xb.copy_into({"x": destination}, {"x": ONES})
+
+
+def test_autograd_sees_the_write():
+    layer = torch.nn.Linear(2, 2, bias=False)
+    loss = layer(torch.ones(2, requires_grad=True)).sum()
+    xb.copy_into(layer, {"weight": ONES})
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
+def test_sources_that_overlap_their_destinations():
+    a, b, square = make("torch", ramp(64)), make("torch", -ramp(64)), make("torch", ramp(64, 64))
+    xb.copy_into([a, b, square], [xb.to_jax(b), xb.to_numpy(a)[::-1], xb.to_numpy(square).T])
+    assert_holds(a, -ramp(64))
+    assert_holds(b, ramp(64)[::-1])
+    assert_holds(square, ramp(64, 64).T)

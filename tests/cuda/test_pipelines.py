@@ -1,0 +1,65 @@
+"""Casts, prefetching and `copy_into` on a GPU."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import torch
+
+import xla_bridge as xb
+from tests.cuda import gpu
+from tests.cuda.gpu import jax_stream, keep_busy, value
+from tests.tensors import assert_holds, ramp
+
+pytestmark = pytest.mark.gpu
+
+SOURCES = {
+    "torch": lambda values: torch.from_numpy(values).cuda(),
+    "jax": lambda values: jax.device_put(values, gpu.device()),
+    "pinned": lambda values: torch.from_numpy(values).pin_memory(),
+}
+
+
+@pytest.mark.parametrize("target", ["jax", "torch"])
+@pytest.mark.parametrize("make", SOURCES.values(), ids=SOURCES)
+def test_cast_is_made_and_checked_on_the_way(make, target):
+    for fits, too_large, dtype in ((65519.0, 65520.0, np.float16), (-128, 128, np.int8)):
+        values = jax.dtypes.canonicalize_dtype(type(fits)).type([1, fits, too_large])
+        result = xb.convert(make(values[:2]), target, device="cuda", dtype=dtype)
+        assert_holds(result, values[:2].astype(dtype))
+        with pytest.raises(xb.NarrowingError, match="Cannot cast"):
+            xb.convert(make(values), target, device="cuda", dtype=dtype)
+
+
+def test_prefetch_uploads_a_refilled_pinned_buffer_while_steps_are_queued():
+    buffer = torch.empty(gpu.SIZE).pin_memory()
+
+    def epoch():
+        batches = xb.prefetch((buffer.fill_(i) for i in range(4)), copy=True)
+        return [gpu.plus_one(batch) for batch in batches]
+
+    epoch()
+    gpu.settle()
+    with gpu.never_waiting_for(jax_stream()):
+        results = epoch()
+    assert [(value(each), each.device) for each in results] == [
+        (i + 1, gpu.device()) for i in range(4)
+    ]
+
+
+def test_copy_into_waits_for_jax_and_is_waited_for(stream, index, number):
+    target, array = gpu.tensor(0, index), gpu.array(number, index)
+    keep_busy(jax_stream(index))
+    array = gpu.step(array)
+    keep_busy(stream, 0.4)
+    xb.copy_into([target], [array])
+    gpu.step(array)
+    assert value(target) == number + 1
+
+
+@gpu.needs_two
+def test_copy_into_from_both_gpus():
+    rows = jax.NamedSharding(jax.sharding.Mesh([gpu.device(0), gpu.device(1)], "x"), jax.P("x"))
+    target = torch.empty(4, 4, dtype=torch.bfloat16, device="cuda")
+    xb.copy_into([target], [jax.device_put(ramp(4, 4), rows)])
+    assert_holds(target, ramp(4, 4).astype(jnp.bfloat16))

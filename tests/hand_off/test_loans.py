@@ -1,0 +1,165 @@
+"""No ordinary program frees a loan, cost does not grow with history, and a forbidden write is found."""
+
+import gc
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import torch
+
+import xla_bridge as xb
+from tests import processes
+from tests.tensors import assert_holds, eventually, make, pointer, ramp
+from xla_bridge import _core
+
+
+@pytest.fixture
+def loans_own_allocations(private_apis):
+    return private_apis and hasattr(torch.UntypedStorage, "_swap_data_ptr_")
+
+
+@pytest.mark.parametrize("make_tensor", [torch.ones, lambda n: torch.from_numpy(np.ones(n, "f4"))])
+def test_loan_survives_or_refuses_a_move_to_shared_memory(make_tensor, loans_own_allocations):
+    tensor = make_tensor(1 << 24)  # Large enough to be unmapped when it is freed.
+    loan = xb.to_numpy(tensor[:4096])
+    if not loans_own_allocations:
+        with pytest.raises(xb.LoanError, match="before the hand-off"):
+            tensor.share_memory_()
+    else:
+        later = xb.to_numpy(tensor.share_memory_())
+        assert tensor.is_shared()
+        assert pointer(later) == pointer(tensor) != pointer(loan)
+    assert loan.sum() == 4096
+    del loan
+    assert tensor.share_memory_().sum() == 1 << 24
+
+
+def test_storage_cannot_be_resized_during_a_loan_and_can_after_the_last(loans_own_allocations):
+    tensor = torch.ones(64)
+    loans = [xb.to_jax(tensor), xb.to_numpy(tensor)]
+    while loans:
+        with pytest.raises(RuntimeError, match="not resizable"):
+            tensor.untyped_storage().resize_(0)
+        assert_holds(loans.pop() + 0, np.ones(64, np.float32))
+    if loans_own_allocations:
+        assert eventually(lambda: xb.stats() and tensor.untyped_storage().resizable())
+        assert tensor.resize_(1 << 20)[:64].sum() == 64
+        assert pointer(xb.to_numpy(tensor)) == pointer(tensor)
+
+
+def test_numpy_view_made_during_a_loan_stays_protected():
+    tensor = torch.ones(64)
+    loan = xb.to_numpy(tensor)
+    view = tensor.numpy()
+    del loan
+    assert not tensor.untyped_storage().resizable()
+    assert view.sum() == 64
+
+
+@pytest.mark.end_to_end
+def test_spawned_workers_leave_a_loan_alone(tmp_path, loans_own_allocations):
+    script = tmp_path / "program.py"
+    script.write_text("""
+import torch, xla_bridge as xb
+if __name__ == "__main__":
+    data = torch.ones(1 << 14, 1024)
+    held_out = xb.to_jax(data[:4096])
+    dataset = torch.utils.data.TensorDataset(data)
+    try:
+        next(iter(torch.utils.data.DataLoader(dataset, num_workers=1, multiprocessing_context="spawn")))
+    except xb.LoanError:
+        print("refused")
+    print(float(held_out.mean()))
+""")
+    assert processes.run(script).split() == ["refused"] * (not loans_own_allocations) + ["1.0"]
+
+
+@pytest.mark.end_to_end
+def test_deleting_every_live_array_leaves_loans_alone():
+    processes.run_code("""
+        import jax, jax.numpy as jnp, xla_bridge as xb
+        arrays = [jnp.arange(1.0 * (1 << 20)) for _ in range(3)]
+        views = xb.to_torch(arrays[0]), xb.shards(arrays[1])[0].data, xb.to_torch(arrays[2], donate=True)
+        for each in jax.live_arrays():
+            each.delete()
+        assert [float(view[5]) for view in views] == [5, 5, 5]
+        back = xb.to_jax(views[2], donate=True)
+        assert back[5] == 5
+        back.delete()
+        assert back.is_deleted()
+    """)
+
+
+@pytest.mark.end_to_end
+@pytest.mark.parametrize("frameworks", ["numpy", "numpy, torch, jax"])
+def test_exit_is_clean_with_daemon_threads_in_hand_offs(frameworks):
+    code = f"""
+        import itertools, threading, time, {frameworks}, xla_bridge as xb
+        x, targets = numpy.ones((256, 256), "f4").T, {frameworks.split(", ")}
+        def loop(target):
+            for copy in itertools.cycle([True, None]):
+                xb.convert([x] * 4, target, copy=copy, order="C")
+        for target in targets:
+            xb.convert(x, target, copy=True)
+            threading.Thread(target=loop, args=(target,), daemon=True).start()
+        time.sleep(0.05)
+    """
+    for _ in range(12 if frameworks == "numpy" else 2):
+        processes.run_code(code)
+
+
+@pytest.mark.private_api
+def test_memory_that_moves_back_and_forth_keeps_no_history():
+    tensor = torch.ones(64)
+    info = _core.TensorInfo(pointer(tensor), (1, 0), "float32", [64])
+    for _ in range(100):
+        tensor = xb.to_torch(xb.to_numpy(tensor, donate=True, copy=False), donate=True, copy=False)
+    assert (pointer(tensor), _core.count_in_ledger(info)) == (info.address, 1)
+
+
+def test_moves_of_many_shapes_keep_few_executables():
+    def executables():
+        gc.collect()
+        return len(jax.devices()[0].client.live_executables())
+
+    arrays = [jax.device_put(np.ones(n + 1, "f4")[1:]) for n in range(300, 348)]
+    before = executables()
+    for array in arrays:
+        xb.to_numpy(jnp.asarray(array), donate=True, copy=False if array.size % 16 else None)
+    assert executables() - before <= 32
+
+
+@pytest.mark.end_to_end
+def test_checked_loans_report_each_forbidden_write_and_no_other():
+    output = processes.run_code(
+        """
+        import warnings, jax.numpy as jnp, torch, xla_bridge as xb
+        warnings.simplefilter("always")
+        warnings.showwarning = lambda text, _, file, line, *rest: print(line, text)
+        weights, later, grid, array = torch.ones(64), torch.ones(64), torch.ones(8, 64), jnp.ones(4)
+        frozen = xb.to_jax({"w": weights, "untouched": torch.ones(64)})
+        weights[63] += 1
+        del frozen
+        view = xb.to_torch([array])
+        view[0][0] = 5
+        row, snapshot = xb.to_jax(grid[0]), xb.to_jax(later, copy=True)
+        grid[1:] += 1
+        with xb.borrow(later) as lent:
+            total = lent.sum()
+        later += 1
+        xb.to_torch(array + 1).add_(1)
+        """,
+        XLA_BRIDGE_CHECK_LOANS="1",
+    )
+    first, second = output.splitlines()
+    assert first.startswith("6 The memory of tree['w'], which this line lent from torch to jax")
+    assert second.startswith("9 The memory of tree[0], which this line lent from jax to torch")
+
+
+def test_unchecked_loan_is_not_watched(recwarn):
+    tensor = make("torch", ramp(64))
+    loan = xb.to_jax(tensor)
+    tensor += 1
+    del loan
+    assert not recwarn
