@@ -4,8 +4,6 @@
 #include <array>
 #include <cstdlib>
 
-#include "plugin/copy/cast_kernel.h"
-
 namespace xla_bridge {
 namespace {
 
@@ -17,12 +15,6 @@ constexpr int64_t kNearColumns = 4;
 constexpr int64_t kRereadBytes = int64_t{64} << 10;
 
 int64_t DivideUp(int64_t a, int64_t b) { return (a - 1) / b + 1; }
-
-std::function<bool(const Block&)> KernelFor(KernelKind kind, DType from,
-                                            DType to, bool portable) {
-  if (HasOwnKernels(from, to)) return SelectKernel(kind, from, to, portable);
-  return CastKernel(kind, from, to, portable);
-}
 
 }  // namespace
 
@@ -50,8 +42,8 @@ Traversal Traversal::ForCopy(const TensorInfo& source, const TensorInfo& target,
   it.rows_ = it.Take(crosses ? it.loops_.rend() - contiguous - 1
                              : it.loops_.size() - 1);
   const bool tiled = crosses && apart > kNearColumns;
-  it.kernel_ = KernelFor(tiled ? KernelKind::kTranspose : KernelKind::kRows,
-                         source.dtype, target.dtype, tuning.portable);
+  it.ChooseKernel(tiled ? KernelKind::kTranspose : KernelKind::kRows,
+                  source.dtype, target.dtype, tuning.portable);
   if (crosses && !tiled) {
     it.block_columns_ = kRereadBytes / std::abs(it.columns_.source_step);
   }
@@ -80,9 +72,18 @@ Traversal Traversal::ForScan(const TensorInfo& source, DType to,
   it.Merge();
   it.columns_ = it.Take(it.loops_.size() - 1);
   it.rows_ = it.Take(it.loops_.size() - 1);
-  it.kernel_ = KernelFor(KernelKind::kScan, source.dtype, to, tuning.portable);
+  it.ChooseKernel(KernelKind::kScan, source.dtype, to, tuning.portable);
   it.Cut(itemsize, 1, tuning);
   return it;
+}
+
+void Traversal::ChooseKernel(KernelKind kind, DType from, DType to,
+                             bool portable) {
+  if (HasOwnKernels(from, to)) {
+    kernel_ = SelectKernel(kind, from, to, portable);
+  } else {
+    cast_.emplace(kind, from, to, portable);
+  }
 }
 
 void Traversal::Merge() {
@@ -153,11 +154,14 @@ bool Traversal::Run(int64_t first, int64_t last) const {
         source + row * rows_.source_step + column * columns_.source_step;
     const int64_t to =
         target + row * rows_.target_step + column * columns_.target_step;
-    changed |=
-        kernel_({source_ + from, target_ ? target_ + to : nullptr,
-                 std::min(block_rows_, rows_.count - row),
-                 std::min(block_columns_, columns_.count - column),
-                 rows_.source_step, columns_.source_step, rows_.target_step});
+    const Block piece{source_ + from,
+                      target_ ? target_ + to : nullptr,
+                      std::min(block_rows_, rows_.count - row),
+                      std::min(block_columns_, columns_.count - column),
+                      rows_.source_step,
+                      columns_.source_step,
+                      rows_.target_step};
+    changed |= cast_ ? (*cast_)(piece) : kernel_(piece);
     column += block_columns_;
     if (column < columns_.count) continue;
     column = 0;

@@ -2,9 +2,10 @@
 #define PLUGIN_COPY_TRAVERSAL_H_
 
 #include <cstdint>
-#include <functional>
+#include <optional>
 #include <vector>
 
+#include "plugin/copy/cast_kernel.h"
 #include "plugin/copy/copy.h"
 #include "plugin/copy/kernels.h"
 #include "plugin/dlpack/tensor_info.h"
@@ -42,6 +43,7 @@ class Traversal {
 
   Traversal() = default;
 
+  void ChooseKernel(KernelKind kind, DType from, DType to, bool portable);
   // Joins each loop with the one inside it where both step as one.
   void Merge();
   Loop Take(size_t index);
@@ -50,8 +52,9 @@ class Traversal {
 
   const std::byte* source_ = nullptr;
   std::byte* target_ = nullptr;
-  std::function<bool(const Block&)> kernel_;
-  std::vector<Loop> loops_;  // Outermost first, around the kernel's two.
+  Kernel kernel_ = nullptr;
+  std::optional<CastKernel> cast_;  // Takes the place of a null `kernel_`.
+  std::vector<Loop> loops_;         // Outermost first, around the kernel's two.
   Loop rows_;
   Loop columns_;
   int64_t block_rows_ = 1;

@@ -55,7 +55,8 @@ bool IsInteger(DType dtype) {
   return (code == kDLInt || code == kDLUInt) && !dtype.is_sub_byte();
 }
 
-Wide ReadInteger(DType dtype, const uint8_t* from) {
+[[clang::no_sanitize("coverage")]] Wide ReadInteger(DType dtype,
+                                                    const uint8_t* from) {
   const int bits = dtype.dlpack().bits;
   uint64_t value = 0;
   std::memcpy(&value, from, dtype.itemsize());
@@ -67,13 +68,15 @@ Wide ReadInteger(DType dtype, const uint8_t* from) {
 // Casts one element, and returns whether it survived. A float goes through the
 // portable engine on its own: test_casts.py holds those values against
 // ml_dtypes, and here they check the layouts and the vector kernels.
-bool CastOne(DType from_type, const uint8_t* from, DType to_type, uint8_t* to) {
+[[clang::no_sanitize("coverage")]] bool CastOne(const RunCast& cast,
+                                                DType from_type,
+                                                const uint8_t* from,
+                                                DType to_type, uint8_t* to) {
   if (IsInteger(from_type)) {
     const Wide value = ReadInteger(from_type, from);
     std::memcpy(to, &value, to_type.itemsize());
     return ReadInteger(to_type, to) == value;
   }
-  const RunCast cast(from_type, to_type, /*portable=*/true);
   return !cast(reinterpret_cast<const std::byte*>(from),
                reinterpret_cast<std::byte*>(to), 1);
 }
@@ -189,6 +192,7 @@ class Case {
     const uint8_t code = source.dtype.dlpack().code;
     const bool wide = source.dtype.is_wide();
     const bool narrows = target.dtype == source.dtype.Narrowed();
+    const RunCast cast(source.dtype, target.dtype, /*portable=*/true);
     for (int64_t element = 0; element < count; ++element, to += to_size) {
       int64_t offset = 0;
       for (int64_t i = rank - 1, rest = element; i >= 0; rest /= shape[i--]) {
@@ -202,7 +206,7 @@ class Case {
       } else if (narrows) {
         std::memcpy(to, narrowed, to_size);
         overflows = facts == kOverflow;
-      } else if (!CastOne(source.dtype, from, target.dtype, to)) {
+      } else if (!CastOne(cast, source.dtype, from, target.dtype, to)) {
         overflows = true;
       }
       if (code == kDLBool && *from > 1) {
