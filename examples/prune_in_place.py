@@ -30,7 +30,8 @@ def main() -> None:
         for images, labels in loader:
             params, _ = step(params, xb.to_jax({"image": crop(images), "label": labels}))
 
-        weights = xb.to_torch(params, donate=True)  # JAX's arrays are gone; torch may write.
+        # JAX's arrays are gone, and torch may write. By default, small arrays would be copied.
+        weights = xb.to_torch(params, donate=True, copy=False)
         prune(weights, fraction=0.05 * epoch)
         params = xb.to_jax(weights, donate=True)  # JAX's own buffers again.
 

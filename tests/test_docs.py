@@ -19,6 +19,7 @@ def blocks():
     for page in (page for page in PAGES if page.stem != "pjrt"):
         for number, code in enumerate(re.findall(r"(?s)```python\n(.*?)```", page.read_text()), 1):
             marks = [packages.needs("torch_xla")] if "torch_xla," in code else []
+            marks += [packages.needs("gymnasium")] * ("import gymnasium" in code)
             yield pytest.param(code, id=f"{page.stem}-{number}", marks=marks)
 
 
@@ -36,6 +37,12 @@ def test_links_lead_somewhere(page):
         text = (page.parent / path if path else page).read_text()
         headings = [heading.lower().replace(" ", "-") for heading in re.findall(r"# (.*)", text)]
         assert not anchor or anchor in headings
+
+
+def test_readme_shows_what_its_example_prints(capsys):
+    code, shown = re.findall(r"(?s)```(?:python|text)\n(.*?)```", PAGES[0].read_text())
+    exec(code, {})
+    assert capsys.readouterr().out == shown
 
 
 def test_reference_has_every_public_name():

@@ -118,6 +118,20 @@ def test_making_and_dropping_loans_only_orders_streams(stream, index):
     assert [t.name for t in threading.enumerate() if t.name.startswith("xla_bridge")] == []
 
 
+@pytest.mark.simulated
+def test_tree_into_jax_waits_for_its_stream_once(stream, index):
+    def waits(leaves):
+        tree = [gpu.tensor(1, index) for _ in range(leaves)]
+        gpu.keep_busy(stream)
+        with control.trace() as calls:
+            loans = xb.to_jax(tree)
+        assert len(loans) == leaves
+        return sum("StreamWaitEvent" in call for _, call in calls)
+
+    waits(1)
+    assert 0 < waits(20) == waits(1)
+
+
 @pytest.mark.parametrize("copy", [None, True])
 def test_batches_of_tokens_compile_nothing(copy):
     compiles = []

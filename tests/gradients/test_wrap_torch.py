@@ -210,6 +210,12 @@ class ArgumentTest(parameterized.TestCase):
         with self.assertRaisesRegex(Exception, message):
             jax.jit(xb.wrap_torch(fn))(jnp.arange(5.0)).block_until_ready()
 
+    @parameterized.parameters(4, 1 << 16)
+    def test_result_of_another_dtype_than_promised_is_not_cast(self, size):
+        wrapped = xb.wrap_torch(torch.Tensor.half, result_shape=lambda x: x)
+        with self.assertRaisesRegex(Exception, r"torch.float16\[\d+\] where torch.float32"):
+            jax.jit(wrapped)(jnp.ones(size)).block_until_ready()
+
 
 def write_through_numpy(x):
     x.detach().numpy()[...] *= 2

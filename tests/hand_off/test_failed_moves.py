@@ -107,6 +107,7 @@ def test_signal_inside_jax_waits_until_the_arrays_are_safe():
             signal.raise_signal(signal.SIGINT)
 
     tree = [make("jax", ramp(LARGE + 77)), make("jax", ramp(LARGE))]
+    handler = signal.getsignal(signal.SIGINT)
     sys.setprofile(interrupt)
     try:
         with pytest.raises(KeyboardInterrupt) as caught:
@@ -114,7 +115,7 @@ def test_signal_inside_jax_waits_until_the_arrays_are_safe():
     finally:
         sys.setprofile(None)
     assert_holds(getattr(caught.value, "salvaged", tree)[0], ramp(LARGE + 77))
-    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    assert signal.getsignal(signal.SIGINT) is handler
 
 
 @pytest.mark.end_to_end
@@ -129,13 +130,14 @@ def test_running_out_of_memory_is_a_memory_error_and_loses_nothing():
             tree = make()
             view = np.asarray(tree[1])  # So the move has to copy this leaf.
             xb._core.drop_spare_blocks()
+            jax.devices()[0].memory_stats()  # Frees the arrays that jaxlib has yet to collect.
             size = int(open("/proc/self/statm").read().split()[0]) * 4096
             resource.setrlimit(resource.RLIMIT_AS, (size + (100 << 20), -1))
             with pytest.raises(MemoryError) as caught:
                 xb.convert(tree, target, donate=True, copy=copy)
             resource.setrlimit(resource.RLIMIT_AS, (-1, -1))
             assert [float(x[0]) for x in getattr(caught.value, "salvaged", tree)] == [2, 3]
-            del caught
+            del caught, view
     """)
 
 

@@ -84,10 +84,9 @@ def _copy_natively(buffer: Any, result: torch.Tensor) -> bool:
     if type(result) is not torch.Tensor or result.dtype not in _PLAIN or result.is_neg():
         return False
     try:
-        source = _core.take_by_exchange(result)
-        return source is not None and _core.copy_into(
-            source, _core.take_capsule(buffer.__dlpack__())
-        )
+        source, target = _core.take_by_exchange(result), _core.take_capsule(buffer.__dlpack__())
+        fits = DTYPES.get(target.info.dtype) in (result.dtype, _NARROWED.get(result.dtype))
+        return source is not None and fits and _core.copy_into(source, target)
     except (BufferError, RuntimeError, ValueError):
         return False
 

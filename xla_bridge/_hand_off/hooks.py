@@ -198,6 +198,11 @@ class TargetHooks:
         if isinstance(error, _RAISED_AS_CLAUSES) and not hasattr(error, "_path"):
             error.args = (f"Cannot hand off {subject}: {error}.",)
             vars(error)["_path"] = path
+        elif isinstance(error, MemoryError) and error.args == ("std::bad_alloc",):
+            error.args = (
+                f"Cannot hand off {subject}: there is no memory for its copy. Free some, or hand "
+                "off less at once.",
+            )
         elif path:
             error.add_note(f"Raised while handing off {subject}.")
         return error
