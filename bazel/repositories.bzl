@@ -1,7 +1,8 @@
 """Repositories made from what is installed on the machine; none downloads anything.
 
-  XLA_BRIDGE_PYTHON  the interpreter whose packages supply the headers (default: python3)
-  CXX, AR            the compiler and the archiver (default: g++, ar)
+  XLA_BRIDGE_PYTHON   the interpreter whose packages supply the headers (default: python3)
+  XLA_BRIDGE_DOCTEST  the prefix that has doctest, for tests only (default: that interpreter's)
+  CXX, AR             the compiler and the archiver (default: g++, ar)
 """
 
 load(":config.bzl", "COMPONENTS")
@@ -46,6 +47,7 @@ def _headers_impl(ctx):
 _headers = repository_rule(
     implementation = _headers_impl,
     attrs = {"package": attr.string(mandatory = True)},
+    environ = ["XLA_BRIDGE_DOCTEST"],
     local = True,
 )
 
@@ -72,6 +74,7 @@ def xla_bridge_repositories():
     """Declares what the components need. A project that links them calls this in its WORKSPACE."""
     _compiler(name = "xla_bridge_compiler")
     _cpu_plugin(name = "xla_bridge_cpu_plugin")
+    _headers(name = "xla_bridge_doctest", package = "doctest")
     for settings in COMPONENTS.values():
         for package in settings.get("headers", []):
             if not native.existing_rule("xla_bridge_" + package):

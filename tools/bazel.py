@@ -31,6 +31,8 @@ class Bazel:
     directory: Path
     startup_options: tuple[str, ...] = ()
     variables: Mapping[str, Word] = dataclasses.field(default_factory=dict)
+    # The prefix that has doctest's header, which only the C++ tests include.
+    doctest: Word = ""
 
     def run(self, *args: Word) -> None:
         """Runs a Bazel command on the checkout."""
@@ -39,7 +41,11 @@ class Bazel:
             f"--output_base={self.directory / 'output'}",
             *self.startup_options,
             *args,
-            env={**self.variables, "XLA_BRIDGE_PYTHON": self.python},
+            env={
+                **self.variables,
+                "XLA_BRIDGE_PYTHON": self.python,
+                "XLA_BRIDGE_DOCTEST": self.doctest,
+            },
         )
 
     def build(self, verb: str, target: str, config: str | None = None) -> Path:

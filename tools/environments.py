@@ -44,6 +44,7 @@ ENVIRONMENTS = {
     "lint": Environment(
         pip=("ruff==0.17.8", "mypy==2.5.0", "clang-format==23.1.5", "clang-tidy==23.1.7"),
     ),
+    "doctest": Environment(conda=("doctest=2.4",)),
     "fuzz": Environment(conda=("clangxx=19", "compiler-rt=19")),
     # Bare interpreters, for ./dev package to install into.
     "python3.11": Environment(conda=("python=3.11",)),
@@ -155,7 +156,12 @@ def pinned_bazel() -> bazel.Bazel:
         home = prefix("bazel")
         program, variables = home / "bin/bazel", {"JAVA_HOME": home / "lib/jvm"}
     return bazel.Bazel(
-        program, python("build"), checkout_cache() / "bazel", ("--max_idle_secs=600",), variables
+        program,
+        python("build"),
+        checkout_cache() / "bazel",
+        ("--max_idle_secs=600",),
+        variables,
+        prefix("doctest"),
     )
 
 

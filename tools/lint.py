@@ -23,7 +23,7 @@ def _clang_format(*args: str) -> None:
 
 def _buildifier(*args: str) -> None:
     files = _files("WORKSPACE", "BUILD.bazel", "bazel/*.bzl", "bazel/BUILD.bazel")
-    files += _files("plugin/**/BUILD.bazel", "tests/**/BUILD.bazel")
+    files += _files("plugin/**/BUILD.bazel", "tests/**/BUILD.bazel", "tests/**/*.bzl")
     # These two would have us load rules_cc, which Bazel downloads.
     warnings = "-warnings=-native-cc-common,-native-cc-info"
     run(environments.prefix("bazel") / "bin/buildifier", warnings, *args, *files)

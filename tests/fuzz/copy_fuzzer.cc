@@ -2,6 +2,7 @@
 // its heap block ends, so ASan sees a stray byte.
 
 #include <algorithm>
+#include <cassert>
 #include <cmath>
 #include <cstring>
 #include <deque>
@@ -11,7 +12,6 @@
 #include "plugin/copy/copy.h"
 #include "plugin/dlpack/platform.h"
 #include "tests/fuzz/input.h"
-#include "tests/plugin/check.h"
 
 namespace xla_bridge {
 namespace {
@@ -97,10 +97,10 @@ class Case {
   }
 
   void CheckCopy(bool overflowed) const {
-    CHECK(to_.size() == expected_.size() &&
-          (to_.empty() ||
-           std::memcmp(to_.data(), expected_.data(), to_.size()) == 0));
-    CHECK(overflowed == (source.dtype != target.dtype && facts == kOverflow));
+    assert(to_.size() == expected_.size() &&
+           (to_.empty() ||
+            std::memcmp(to_.data(), expected_.data(), to_.size()) == 0));
+    assert(overflowed == (source.dtype != target.dtype && facts == kOverflow));
   }
 
   TensorInfo source;
@@ -183,7 +183,7 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
     jobs.push_back({&it.source, &it.target});
     const Reasons asked =
         in.OneOf<Reasons>({kBoolBytes | kOverflow, kBoolBytes, kOverflow});
-    CHECK(Scan(it.source, asked, tuning) == (it.facts & asked));
+    assert(Scan(it.source, asked, tuning) == (it.facts & asked));
   }
   if (jobs.size() == 1) {
     jobs[0].overflowed = !CopyInto(cases[0].source, cases[0].target, tuning);

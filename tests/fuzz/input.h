@@ -10,6 +10,10 @@
 #include "plugin/dlpack/dtype.h"
 #include "plugin/dlpack/tensor_info.h"
 
+#ifdef NDEBUG
+#error "The fuzz targets check with assert, since libFuzzer needs an abort."
+#endif
+
 namespace xla_bridge {
 
 // Holds any product of two 64-bit numbers, so checks do not overflow where the

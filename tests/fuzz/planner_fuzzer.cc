@@ -2,6 +2,7 @@
 // view, and can always be put into words.
 
 #include <algorithm>
+#include <cassert>
 #include <optional>
 #include <string>
 #include <vector>
@@ -9,7 +10,6 @@
 #include "plugin/dlpack/planner.h"
 #include "plugin/dlpack/platform.h"
 #include "tests/fuzz/input.h"
-#include "tests/plugin/check.h"
 
 namespace xla_bridge {
 namespace {
@@ -110,8 +110,8 @@ void CheckPlan(const TensorInfo& source, Reasons facts, const Destination& to,
   const DLDataType type = source.dtype.dlpack();
   const bool narrows =
       to.narrows && type.bits == (type.code == kDLComplex ? 128 : 64);
-  CHECK(plan.dtype.dlpack().code == type.code);
-  CHECK(plan.dtype.dlpack().bits == type.bits / (narrows ? 2 : 1));
+  assert(plan.dtype.dlpack().code == type.code);
+  assert(plan.dtype.dlpack().bits == type.bits / (narrows ? 2 : 1));
 
   std::optional<ErrorKind> error;
   const bool shares = facts == 0 && !narrows && request.copy != true &&
@@ -124,25 +124,25 @@ void CheckPlan(const TensorInfo& source, Reasons facts, const Destination& to,
   } else if (request.copy == false && !shares) {
     error = ErrorKind::kCopyRequired;
   }
-  CHECK((plan.action == Action::kRefuse) == error.has_value());
-  CHECK((plan.action == Action::kShare) == (shares && !error));
-  CHECK((plan.action == Action::kShare) == (plan.reasons == 0));
+  assert((plan.action == Action::kRefuse) == error.has_value());
+  assert((plan.action == Action::kShare) == (shares && !error));
+  assert((plan.action == Action::kShare) == (plan.reasons == 0));
   if (plan.action == Action::kCopy) {
-    CHECK(Reaches(to.device, source.device));
-    CHECK((facts & (kNoExport | kPartitioned)) == 0);
-    CHECK(to.imports || OnHost(source.device));
+    assert(Reaches(to.device, source.device));
+    assert((facts & (kNoExport | kPartitioned)) == 0);
+    assert(to.imports || OnHost(source.device));
   }
 
   const std::vector<std::string> causes = ExplainPlan(plan, source, to);
-  CHECK(static_cast<int>(causes.size()) == __builtin_popcount(plan.reasons));
-  for (const std::string& cause : causes) CHECK(!cause.empty());
+  assert(static_cast<int>(causes.size()) == __builtin_popcount(plan.reasons));
+  for (const std::string& cause : causes) assert(!cause.empty());
   if (!error) return;
   const Error refusal = Refusal(plan, source, to, request, "tree['leaf']");
   const std::string message = refusal.what();
-  CHECK(refusal.kind() == error);
-  CHECK(message.find("tree['leaf']") != std::string::npos);
+  assert(refusal.kind() == error);
+  assert(message.find("tree['leaf']") != std::string::npos);
   for (const std::string& cause : causes) {
-    CHECK(message.find(cause) != std::string::npos);
+    assert(message.find(cause) != std::string::npos);
   }
 }
 

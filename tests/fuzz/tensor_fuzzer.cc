@@ -2,6 +2,7 @@
 // what it returns names the producer's elements. No element is read.
 
 #include <algorithm>
+#include <cassert>
 #include <optional>
 #include <stdexcept>
 #include <utility>
@@ -9,7 +10,7 @@
 #include "plugin/dlpack/platform.h"
 #include "plugin/dlpack/tensor.h"
 #include "tests/fuzz/input.h"
-#include "tests/plugin/check.h"
+#include "tests/plugin/kind_thrown.h"
 
 namespace xla_bridge {
 namespace {
@@ -125,26 +126,26 @@ std::optional<Elements> Locate(const Producer& producer) {
 void CheckInfo(const TensorInfo& info, const Producer& producer,
                const Elements& elements) {
   const DLTensor& tensor = producer.tensor;
-  CHECK(info.shape == producer.shape);
-  CHECK(info.dtype.dlpack().code == tensor.dtype.code);
-  CHECK(info.dtype.dlpack().bits == tensor.dtype.bits);
-  CHECK(info.device.device_type == tensor.device.device_type);
-  CHECK(info.device.device_id == std::max(tensor.device.device_id, 0));
-  CHECK((info.access == Access::kReadOnly) ==
-        ((producer.flags & DLPACK_FLAG_BITMASK_READ_ONLY) != 0));
-  CHECK(info.size() == elements.count);
-  CHECK(info.nbytes() == elements.count * elements.itemsize);
-  CHECK(info.address() == elements.first);
-  CHECK(info.handle_offset == (elements.is_handle ? tensor.byte_offset : 0));
-  CHECK(info.Extent().begin == elements.begin);
-  CHECK(info.Extent().end == elements.end);
-  CHECK(info.strides.size() == info.shape.size());
+  assert(info.shape == producer.shape);
+  assert(info.dtype.dlpack().code == tensor.dtype.code);
+  assert(info.dtype.dlpack().bits == tensor.dtype.bits);
+  assert(info.device.device_type == tensor.device.device_type);
+  assert(info.device.device_id == std::max(tensor.device.device_id, 0));
+  assert((info.access == Access::kReadOnly) ==
+         ((producer.flags & DLPACK_FLAG_BITMASK_READ_ONLY) != 0));
+  assert(info.size() == elements.count);
+  assert(info.nbytes() == elements.count * elements.itemsize);
+  assert(info.address() == elements.first);
+  assert(info.handle_offset == (elements.is_handle ? tensor.byte_offset : 0));
+  assert(info.Extent().begin == elements.begin);
+  assert(info.Extent().end == elements.end);
+  assert(info.strides.size() == info.shape.size());
   for (int i = 0; i < info.rank(); ++i) {
     const bool stepped = elements.count > 0 && info.shape[i] > 1;
-    CHECK(stepped ? info.strides[i] == elements.strides[i]
-                  : info.strides[i] > 0);
+    assert(stepped ? info.strides[i] == elements.strides[i]
+                   : info.strides[i] > 0);
   }
-  if (info.IsDense()) CHECK(elements.end - elements.begin == info.nbytes());
+  if (info.IsDense()) assert(elements.end - elements.begin == info.nbytes());
 }
 
 void CheckWindow(const TensorInfo& info, const Elements& elements, Input& in) {
@@ -162,21 +163,21 @@ void CheckWindow(const TensorInfo& info, const Elements& elements, Input& in) {
   }
   try {
     const TensorInfo window = info.Window(starts, extents);
-    CHECK(inside && window.shape == extents);
+    assert(inside && window.shape == extents);
     if (window.size() == 0) {
-      CHECK(window.data == nullptr);
+      assert(window.data == nullptr);
       return;
     }
     Wide corner = elements.first;
     for (int i = 0; i < info.rank(); ++i) {
       corner += Wide{starts[i]} * elements.strides[i] * elements.itemsize;
-      CHECK(extents[i] == 1 || window.strides[i] == elements.strides[i]);
+      assert(extents[i] == 1 || window.strides[i] == elements.strides[i]);
     }
-    CHECK(window.address() == corner);
-    CHECK(window.Extent().begin >= elements.begin);
-    CHECK(window.Extent().end <= elements.end);
+    assert(window.address() == corner);
+    assert(window.Extent().begin >= elements.begin);
+    assert(window.Extent().end <= elements.end);
   } catch (const std::out_of_range&) {
-    CHECK(!inside);
+    assert(!inside);
   }
 }
 
@@ -189,9 +190,9 @@ void CheckAdoption(Managed managed, Producer& producer, Input& in) {
   };
   const std::optional<Elements> elements = Locate(producer);
   if (!elements) {
-    CHECK(KindThrown([&] { Tensor::Adopt(&managed); }) ==
-          ErrorKind::kInvalidTensor);
-    CHECK(producer.deletions == 0);
+    assert(KindThrown([&] { Tensor::Adopt(&managed); }) ==
+           ErrorKind::kInvalidTensor);
+    assert(producer.deletions == 0);
     return;
   }
   {
@@ -202,9 +203,9 @@ void CheckAdoption(Managed managed, Producer& producer, Input& in) {
                              ? Tensor::Adopt(std::move(tensor).ExportLegacy())
                              : Tensor::Adopt(std::move(tensor).Export());
     CheckInfo(again.info(), producer, *elements);
-    CHECK(producer.deletions == 0);
+    assert(producer.deletions == 0);
   }
-  CHECK(producer.deletions == 1);
+  assert(producer.deletions == 1);
 }
 
 }  // namespace

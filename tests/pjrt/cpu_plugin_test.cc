@@ -1,5 +1,7 @@
 // A C++ program with no Python in it, on XLA's real CPU plugin.
 
+#include <doctest.h>
+
 #include <algorithm>
 #include <array>
 #include <memory>
@@ -9,12 +11,26 @@
 #include "plugin/pjrt/executable.h"
 #include "plugin/pjrt/hand_off.h"
 #include "tests/pjrt/matrices.h"
-#include "tests/plugin/check.h"
+#include "tests/plugin/kind_thrown.h"
 
 namespace xla_bridge::pjrt {
 namespace {
 
-void LoanSharesBothWaysAndEndsWithItsLastView(const ClientPtr& client) {
+struct OnCpu {
+  OnCpu() {
+    CHECK(client->platform_name() == "cpu");
+    REQUIRE(client->devices().size() == 2);
+  }
+  // The plugin crashes if the process exits in the middle of a run.
+  ~OnCpu() { CHECK(AwaitQueuedWork(std::chrono::seconds(10))); }
+
+  const Plugin plugin = Plugin::Load(kCpuPlugin);
+  const ClientPtr client =
+      Client::Create(plugin, {{"cpu_device_count", int64_t{2}}});
+  const Executable twice{client, kDouble};
+};
+
+TEST_CASE_FIXTURE(OnCpu, "loan shares both ways and ends with its last view") {
   std::weak_ptr<void> memory;
   DLManagedTensorVersioned* capsule = nullptr;
   {
@@ -24,16 +40,17 @@ void LoanSharesBothWaysAndEndsWithItsLastView(const ClientPtr& client) {
     CHECK(buffer.device().hardware_id == 1);
     capsule = ToDLPack(buffer, kShare).Release();
     CHECK(capsule->dl_tensor.data == tensor.info().data);
-    CHECK(capsule->dl_tensor.device == kHost);
+    CHECK((capsule->dl_tensor.device == kHost));
     CHECK(capsule->flags == DLPACK_FLAG_BITMASK_READ_ONLY);
     CHECK(GetStats().live_loans == 2);
   }
   CHECK(!memory.expired());
   CHECK(Values(Tensor::Adopt(capsule)) == kRamp);
-  CHECK(Expires(memory) && GetStats().live_loans == 0);
+  CHECK(Expires(memory));
+  CHECK(GetStats().live_loans == 0);
 }
 
-void StridedTensorIsCopiedOrRefused(const ClientPtr& client) {
+TEST_CASE_FIXTURE(OnCpu, "strided tensor is copied or refused") {
   const Tensor matrix = Ramp();
   const Tensor columns(matrix.info().Window({0, 1}, {2, 2}), matrix.owner());
   CHECK(KindThrown([&] { FromDLPack(client, columns, kShare); }) ==
@@ -46,23 +63,24 @@ void StridedTensorIsCopiedOrRefused(const ClientPtr& client) {
   CHECK(Values(buffer) == (Floats{1, 2, 4, 5}));
 }
 
-void CopiesAreIndependent(const ClientPtr& client) {
+TEST_CASE_FIXTURE(OnCpu, "copies are independent") {
   const Tensor tensor = Ramp();
   Buffer buffer = FromDLPack(client, tensor, kCopy);
   std::fill_n(tensor.info().data, tensor.info().nbytes(), std::byte{0});
   const Exported copy = ToDLPack(buffer, kCopy);
-  CHECK(copy.is_copy && copy.tensor.info().access == Access::kWritable);
+  CHECK(copy.is_copy);
+  CHECK(copy.tensor.info().access == Access::kWritable);
   CHECK(copy.tensor.info().data != buffer.Describe().data);
   CHECK(Values(copy.tensor) == kRamp);
 
   Buffer other = buffer.CopyTo(client->devices()[1], "pinned_host");
   buffer.Delete();
-  CHECK(other.device().id == 1 && other.memory()->kind == "pinned_host");
+  CHECK(other.device().id == 1);
+  CHECK(other.memory()->kind == "pinned_host");
   CHECK(Values(other) == kRamp);
 }
 
-void MovedMemoryIsUpdatedInPlace(const ClientPtr& client,
-                                 const Executable& twice) {
+TEST_CASE_FIXTURE(OnCpu, "moved memory is updated in place") {
   const Tensor tensor = Ramp();
   Buffer buffer = FromDLPack(client, tensor, kMove);
   std::vector<Buffer> results = twice.Run({&buffer});
@@ -75,18 +93,18 @@ void MovedMemoryIsUpdatedInPlace(const ClientPtr& client,
 }
 
 // Were each owner to wrap the last, dropping them would overflow the stack.
-void RoundTripsKeepNoChainOfOwners(const ClientPtr& client) {
+TEST_CASE_FIXTURE(OnCpu, "round trips keep no chain of owners") {
   Tensor tensor = Ramp();
   for (int i = 0; i < 20; ++i) {
     const std::weak_ptr<void> before = tensor.owner();
     Buffer buffer = FromDLPack(client, tensor, kMove);
     tensor = ToDLPack(buffer, kMove).tensor;
-    CHECK(i == 0 || Expires(before));
+    CHECK((i == 0 || Expires(before)));
   }
   CHECK(Values(tensor) == kRamp);
 }
 
-void LoansAreNeverWritten(const ClientPtr& client, const Executable& twice) {
+TEST_CASE_FIXTURE(OnCpu, "loans are never written") {
   const Tensor tensor = Ramp();
   Buffer view = FromDLPack(client, tensor);
   CHECK(KindThrown([&] { ToDLPack(view, kMove); }) == ErrorKind::kCopyRequired);
@@ -103,7 +121,8 @@ void LoansAreNeverWritten(const ClientPtr& client, const Executable& twice) {
   } catch (const OnLoanError&) {
     refused = true;
   }
-  CHECK(refused && Values(twice.Run({&own})[0]) == kDoubled);
+  CHECK(refused);
+  CHECK(Values(twice.Run({&own})[0]) == kDoubled);
 }
 
 // As other code would make one, through the C API alone.
@@ -117,31 +136,34 @@ PJRT_Buffer* MakeRawBuffer(const Client& client) {
   return args.buffer;
 }
 
-void OtherCodesBufferIsLentButNeverTaken(const ClientPtr& owner) {
-  const ClientPtr client =
-      Client::Wrap(Plugin(owner->plugin().api()), owner->raw(), owner);
-  PJRT_Buffer* raw = MakeRawBuffer(*owner);
+TEST_CASE_FIXTURE(OnCpu, "other code's buffer is lent but never taken") {
+  const ClientPtr guest =
+      Client::Wrap(Plugin(client->plugin().api()), client->raw(), client);
+  PJRT_Buffer* raw = MakeRawBuffer(*client);
   auto keeper = std::make_shared<int>();
   const std::weak_ptr<int> needed = keeper;
   {
-    Buffer wrapped = Buffer::Wrap(client, raw, std::move(keeper));
-    CHECK(wrapped.device().id == 1 && wrapped.shape() == (Dims{2, 3}));
+    Buffer wrapped = Buffer::Wrap(guest, raw, std::move(keeper));
+    CHECK(wrapped.device().id == 1);
+    CHECK(wrapped.shape() == (Dims{2, 3}));
     CHECK(wrapped.Use().get() == raw);
     CHECK(KindThrown([&] { ToDLPack(wrapped, kMove); }) ==
           ErrorKind::kCopyRequired);
     const Exported loan = ToDLPack(wrapped, kShare);
     wrapped.Delete();
-    CHECK(!needed.expired() && Values(loan.tensor) == kRamp);
+    CHECK(!needed.expired());
+    CHECK(Values(loan.tensor) == kRamp);
   }
   CHECK(Expires(needed));
 
-  Buffer donated = Buffer::Wrap(client, raw, nullptr);
-  CHECK(Values(Executable(client, kDouble).Run({&donated})[0]) == kDoubled);
-  Buffer owned = Buffer::Own(client, raw);
-  CHECK(Values(owned) == kRamp && owned.IsExclusive());
+  Buffer donated = Buffer::Wrap(guest, raw, nullptr);
+  CHECK(Values(Executable(guest, kDouble).Run({&donated})[0]) == kDoubled);
+  Buffer owned = Buffer::Own(guest, raw);
+  CHECK(Values(owned) == kRamp);
+  CHECK(owned.IsExclusive());
 }
 
-void BadArgumentsAreErrors(const ClientPtr& client, const Executable& twice) {
+TEST_CASE_FIXTURE(OnCpu, "bad arguments are errors") {
   const Tensor ramp = Ramp();
   const Tensor tall(
       MakeInfo(ramp.info().data, kHost, ramp.info().dtype, {3, 2}),
@@ -160,39 +182,19 @@ void BadArgumentsAreErrors(const ClientPtr& client, const Executable& twice) {
         ErrorKind::kDevice);
 }
 
-void CapsuleKeepsItsClientAlive(Plugin plugin) {
-  ClientPtr client = Client::Create(plugin);
-  const std::weak_ptr<Client> watch = client;
+TEST_CASE_FIXTURE(OnCpu, "capsule keeps its client alive") {
+  ClientPtr maker = Client::Create(plugin);
+  const std::weak_ptr<Client> watch = maker;
   {
-    Buffer buffer = FromDLPack(client, Ramp(), kCopy);
+    Buffer buffer = FromDLPack(maker, Ramp(), kCopy);
     const Exported loan = ToDLPack(buffer);
     buffer = FromDLPack(Client::Create(plugin), Ramp());
-    client.reset();
-    CHECK(!watch.expired() && Values(loan.tensor) == kRamp);
+    maker.reset();
+    CHECK(!watch.expired());
+    CHECK(Values(loan.tensor) == kRamp);
   }
   CHECK(Expires(watch));
 }
 
-void RunAll() {
-  const Plugin plugin = Plugin::Load(kCpuPlugin);
-  const ClientPtr client =
-      Client::Create(plugin, {{"cpu_device_count", int64_t{2}}});
-  CHECK(client->platform_name() == "cpu" && client->devices().size() == 2);
-  const Executable twice(client, kDouble);
-
-  LoanSharesBothWaysAndEndsWithItsLastView(client);
-  StridedTensorIsCopiedOrRefused(client);
-  CopiesAreIndependent(client);
-  MovedMemoryIsUpdatedInPlace(client, twice);
-  RoundTripsKeepNoChainOfOwners(client);
-  LoansAreNeverWritten(client, twice);
-  OtherCodesBufferIsLentButNeverTaken(client);
-  BadArgumentsAreErrors(client, twice);
-  CapsuleKeepsItsClientAlive(plugin);
-  CHECK(AwaitQueuedWork(std::chrono::seconds(10)));
-}
-
 }  // namespace
 }  // namespace xla_bridge::pjrt
-
-int main() { xla_bridge::pjrt::RunAll(); }

@@ -1,38 +1,41 @@
 // What the library reads from a plugin: layouts as text, programs as protos.
 
+#include <doctest.h>
+
 #include <string>
 
 #include "plugin/pjrt/layout.h"
 #include "plugin/pjrt/signature.h"
-#include "tests/plugin/check.h"
 
 namespace xla_bridge::pjrt {
 namespace {
 
-void OnlyPlainLayoutsAreStrided() {
+TEST_CASE("only plain layouts are strided") {
   for (const char* text : {"{0,1}", "{0,1:S(5)}"}) {
     const std::optional<Layout> layout = ParseLayout(text, 2);
-    CHECK(layout && layout->is_strided &&
-          layout->minor_to_major == (Dims{0, 1}));
+    REQUIRE(layout);
+    CHECK(layout->is_strided);
+    CHECK(layout->minor_to_major == (Dims{0, 1}));
   }
   for (const char* text : {"{1,0:T(8,128)}", "{1,0:T(8,128)(2,1)S(1)}",
                            "{1,0:E(4)}", "{1,0:S(1)SC(0:8)}"}) {
     const std::optional<Layout> layout = ParseLayout(text, 2);
-    CHECK(layout && !layout->is_strided &&
-          layout->minor_to_major == (Dims{1, 0}));
+    REQUIRE(layout);
+    CHECK(!layout->is_strided);
+    CHECK(layout->minor_to_major == (Dims{1, 0}));
   }
   CHECK(ParseLayout("{}", 0)->is_strided);
   CHECK(!ParseLayout("{:T(256)}", 0)->is_strided);
 }
 
-void MalformedLayoutsAreUnknown() {
+TEST_CASE("malformed layouts are unknown") {
   for (const char* text : {"", "{", "{}", "1,0", "{1}", "{1,1}", "{2,0}",
                            "{-1,0}", "{1,0,}", "{1;0}", "{1,0,2}"}) {
     CHECK(!ParseLayout(text, 2));
   }
 }
 
-void StridesFollowTheOrder() {
+TEST_CASE("strides follow the order") {
   CHECK(DenseStrides({2, 3, 4}, {2, 1, 0}) == (Dims{12, 4, 1}));
   CHECK(DenseStrides({2, 3, 4}, {1, 2, 0}) == (Dims{12, 1, 3}));
   CHECK(IsSameOrder({1, 3}, {0, 1}, {1, 0}));
@@ -73,11 +76,12 @@ bool IsUnreadable(const std::string& program, const char* format) {
   return false;
 }
 
-void SignatureHasTypesAndDonations() {
+TEST_CASE("signature has types and donations") {
   for (const Signature& signature :
        {ParseSignature(Module(1), "hlo"),
         ParseSignature(Bytes(1, Module(1)), "hlo_with_config")}) {
-    CHECK(signature.parameters.size() == 2 && signature.results.size() == 2);
+    REQUIRE(signature.parameters.size() == 2);
+    REQUIRE(signature.results.size() == 2);
     CHECK(signature.parameters[0].type.dtype == DType::FromName("int32"));
     CHECK(!signature.parameters[0].donated_to);
     CHECK(signature.parameters[1].donated_to == 1U);
@@ -86,7 +90,7 @@ void SignatureHasTypesAndDonations() {
   }
 }
 
-void MalformedProgramsAreErrors() {
+TEST_CASE("malformed programs are errors") {
   CHECK(IsUnreadable(Module(1), "mlir"));
   CHECK(IsUnreadable(Module(2), "hlo"));
   CHECK(IsUnreadable(std::string(11, '\xff'), "hlo"));
@@ -98,12 +102,3 @@ void MalformedProgramsAreErrors() {
 
 }  // namespace
 }  // namespace xla_bridge::pjrt
-
-int main() {
-  namespace pjrt = xla_bridge::pjrt;
-  pjrt::OnlyPlainLayoutsAreStrided();
-  pjrt::MalformedLayoutsAreUnknown();
-  pjrt::StridesFollowTheOrder();
-  pjrt::SignatureHasTypesAndDonations();
-  pjrt::MalformedProgramsAreErrors();
-}

@@ -1,6 +1,7 @@
 // The stand-in does what XLA's GPU client does, as standin.h lists it. These
 // tests call the C API directly, since the library avoids each of these cases.
 
+#include <doctest.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -13,7 +14,6 @@
 #include "plugin/pjrt/element_type.h"
 #include "plugin/pjrt/layout.h"
 #include "tests/pjrt/matrices.h"
-#include "tests/plugin/check.h"
 
 extern "C" {
 const PJRT_Api* GetPjrtApi();
@@ -23,6 +23,24 @@ bool StandInStart(const char* cpu_plugin, const char* platform,
 
 namespace xla_bridge::pjrt {
 namespace {
+
+bool Start() {
+  constexpr std::array kHardwareIds{5};
+  return StandInStart(kCpuPlugin, "rocm", kHardwareIds.data(),
+                      kHardwareIds.size());
+}
+
+ClientPtr NewClient() {
+  static const bool started = Start();
+  REQUIRE(started);
+  return Client::Create(Plugin(GetPjrtApi()));
+}
+
+struct OnStandIn {
+  ~OnStandIn() { CHECK(AwaitQueuedWork(std::chrono::seconds(10))); }
+
+  const ClientPtr client = NewClient();
+};
 
 constexpr uintptr_t kDeviceBit = uintptr_t{1} << 62;
 
@@ -103,40 +121,6 @@ bool DoublingFailsWith(const Buffer& buffer, std::string_view text) {
   return false;
 }
 
-void DonatingAnExportedBufferFailsAndLeavesItValid(const ClientPtr& client) {
-  Buffer buffer = FromDLPack(client, Ramp());
-  {
-    const Tensor loan = buffer.Lend();
-    CHECK(DoublingFailsWith(buffer, "with external reference"));
-    CHECK(Values(buffer) == kRamp);
-  }
-  Buffer result = Double(buffer);
-  CHECK(buffer.IsDeleted() && Values(result) == kDoubled);
-}
-
-void DonatedViewIsReusedInPlace(const ClientPtr& client) {
-  const Tensor lender = Ramp();
-  int releases = 0;
-  Buffer result =
-      Double(ViewOf(client, lender, ViewKind::kOfDeviceMemory, releases));
-  CHECK(result.Describe().address() == (lender.info().address() | kDeviceBit));
-  CHECK(Values(lender) == kDoubled && releases == 0);
-  result.Delete();
-  CHECK(releases == 1);
-}
-
-void ReadyStreamsRotateThroughFour(const ClientPtr& client) {
-  std::array<intptr_t, 5> streams{};
-  for (intptr_t& stream : streams) {
-    stream = client->plugin()
-                 .Call(c_api::Get_Stream_For_External_Ready_Events{
-                     {}, client->devices().front().raw})
-                 .stream;
-  }
-  CHECK(std::set(streams.begin(), streams.end()).size() == 4 &&
-        streams[4] == streams[0]);
-}
-
 template <typename Args>
 bool CallAborts(const Buffer& buffer) {
   const Args args{{}, buffer.Use().get()};
@@ -146,11 +130,12 @@ bool CallAborts(const Buffer& buffer) {
     _exit(0);
   }
   int status = 0;
-  CHECK(waitpid(child, &status, 0) == child);
+  REQUIRE(waitpid(child, &status, 0) == child);
   return WIFSIGNALED(status) && WTERMSIG(status) == SIGABRT;
 }
 
-void AskingForAMissingLayoutAborts(const ClientPtr& client) {
+// First, while no thread of the plugin can hold a lock across the fork.
+TEST_CASE_FIXTURE(OnStandIn, "asking for a missing layout aborts") {
   const Tensor lender = Ramp();
   int releases = 0;
   for (const ViewKind kind :
@@ -163,7 +148,44 @@ void AskingForAMissingLayoutAborts(const ClientPtr& client) {
   }
 }
 
-void RunOnAViewOfPinnedMemoryFails(const ClientPtr& client) {
+TEST_CASE_FIXTURE(OnStandIn,
+                  "donating an exported buffer fails and leaves it valid") {
+  Buffer buffer = FromDLPack(client, Ramp());
+  {
+    const Tensor loan = buffer.Lend();
+    CHECK(DoublingFailsWith(buffer, "with external reference"));
+    CHECK(Values(buffer) == kRamp);
+  }
+  Buffer result = Double(buffer);
+  CHECK(buffer.IsDeleted());
+  CHECK(Values(result) == kDoubled);
+}
+
+TEST_CASE_FIXTURE(OnStandIn, "donated view is reused in place") {
+  const Tensor lender = Ramp();
+  int releases = 0;
+  Buffer result =
+      Double(ViewOf(client, lender, ViewKind::kOfDeviceMemory, releases));
+  CHECK(result.Describe().address() == (lender.info().address() | kDeviceBit));
+  CHECK(Values(lender) == kDoubled);
+  CHECK(releases == 0);
+  result.Delete();
+  CHECK(releases == 1);
+}
+
+TEST_CASE_FIXTURE(OnStandIn, "ready streams rotate through four") {
+  std::array<intptr_t, 5> streams{};
+  for (intptr_t& stream : streams) {
+    stream = client->plugin()
+                 .Call(c_api::Get_Stream_For_External_Ready_Events{
+                     {}, client->devices().front().raw})
+                 .stream;
+  }
+  CHECK(std::set(streams.begin(), streams.end()).size() == 4);
+  CHECK(streams[4] == streams[0]);
+}
+
+TEST_CASE_FIXTURE(OnStandIn, "run on a view of pinned memory fails") {
   const Tensor lender = Ramp();
   int releases = 0;
   const Buffer view =
@@ -172,22 +194,5 @@ void RunOnAViewOfPinnedMemoryFails(const ClientPtr& client) {
   CHECK(DoublingFailsWith(view, "E1200"));
 }
 
-void RunAll() {
-  constexpr std::array kHardwareIds{5};
-  CHECK(StandInStart(kCpuPlugin, "rocm", kHardwareIds.data(),
-                     kHardwareIds.size()));
-  const ClientPtr client = Client::Create(Plugin(GetPjrtApi()));
-
-  // First, while no thread of the plugin can hold a lock across the fork.
-  AskingForAMissingLayoutAborts(client);
-  DonatingAnExportedBufferFailsAndLeavesItValid(client);
-  DonatedViewIsReusedInPlace(client);
-  ReadyStreamsRotateThroughFour(client);
-  RunOnAViewOfPinnedMemoryFails(client);
-  CHECK(AwaitQueuedWork(std::chrono::seconds(10)));
-}
-
 }  // namespace
 }  // namespace xla_bridge::pjrt
-
-int main() { xla_bridge::pjrt::RunAll(); }

@@ -4,14 +4,14 @@
 #include <sanitizer/asan_interface.h>
 #endif
 
-#include <cstring>
+#include <doctest.h>
 
-#include "tests/plugin/check.h"
+#include <cstring>
 
 namespace xla_bridge {
 namespace {
 
-void SpareIsOutOfBoundsUntilItIsReused() {
+TEST_CASE("spare is out of bounds until it is reused") {
   void* const first = AllocateLargeBlock(kHugePage).get();
 #ifdef __SANITIZE_ADDRESS__
   CHECK(__asan_address_is_poisoned(first) != 0);
@@ -24,5 +24,3 @@ void SpareIsOutOfBoundsUntilItIsReused() {
 
 }  // namespace
 }  // namespace xla_bridge
-
-int main() { xla_bridge::SpareIsOutOfBoundsUntilItIsReused(); }

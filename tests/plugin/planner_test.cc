@@ -1,9 +1,10 @@
 #include "plugin/dlpack/planner.h"
 
+#include <doctest.h>
+
 #include <utility>
 
 #include "plugin/dlpack/platform.h"
-#include "tests/plugin/check.h"
 
 namespace xla_bridge {
 namespace {
@@ -26,7 +27,7 @@ Reasons Why(const TensorInfo& source, const Capabilities& target,
   return MakePlan(source, 0, {target, device}, request).reasons;
 }
 
-void EachLayoutTakesItsOwnStrides() {
+TEST_CASE("each layout takes its own strides") {
   const Dims transposed = {1, 3};
   const Dims gapped = {8, 1};
   const Dims reversed = {-4, 1};
@@ -39,14 +40,14 @@ void EachLayoutTakesItsOwnStrides() {
   CHECK(Why(Matrix(reversed), Target(Layouts::kAny)) == 0);
 }
 
-void AlignmentIsThePlatforms() {
+TEST_CASE("alignment is the platform's") {
   const Capabilities xla = Target(Layouts::kDense);
   CHECK(Why(Matrix({}, 4096 + 16), xla) == kMisaligned);
   CHECK(Why(Matrix({}, 4096 + 16, kGpu), xla, kGpu) == 0);
   CHECK(Why(Matrix({}, 4096 + 8, kGpu), xla, kGpu) == kMisaligned);
 }
 
-void OnlyAddressableMemoryIsShared() {
+TEST_CASE("only addressable memory is shared") {
   const Capabilities any = Target(Layouts::kAny);
   CHECK(Why(Matrix(), any, {kDLCPU, 3}) == 0);
   CHECK(Why(Matrix({}, 4096, {kDLCUDAHost, 1}), any) == 0);
@@ -56,7 +57,7 @@ void OnlyAddressableMemoryIsShared() {
   CHECK(MakePlan(Matrix(), 0, {any, kGpu}, {false}).action == Action::kRefuse);
 }
 
-void LateReaderGetsACopyOfMutableMemoryByDefault() {
+TEST_CASE("late reader gets a copy of mutable memory by default") {
   Capabilities lazy = Target(Layouts::kAny);
   lazy.reads_late = true;
   TensorInfo source = Matrix();
@@ -69,11 +70,3 @@ void LateReaderGetsACopyOfMutableMemoryByDefault() {
 
 }  // namespace
 }  // namespace xla_bridge
-
-int main() {
-  using namespace xla_bridge;
-  EachLayoutTakesItsOwnStrides();
-  AlignmentIsThePlatforms();
-  OnlyAddressableMemoryIsShared();
-  LateReaderGetsACopyOfMutableMemoryByDefault();
-}

@@ -1,5 +1,7 @@
 #include "plugin/dlpack/tensor.h"
 
+#include <doctest.h>
+
 #include <atomic>
 #include <thread>
 #include <utility>
@@ -7,7 +9,7 @@
 
 #include "plugin/dlpack/ledger.h"
 #include "plugin/dlpack/platform.h"
-#include "tests/plugin/check.h"
+#include "tests/plugin/kind_thrown.h"
 
 namespace xla_bridge {
 namespace {
@@ -28,7 +30,7 @@ struct Producer {
   std::atomic<int> deletions{0};
 };
 
-void DeleterRunsOnceAfterViewsOnManyThreads() {
+TEST_CASE("deleter runs once after views on many threads") {
   Producer producer;
   std::vector<std::thread> threads;
   {
@@ -44,7 +46,7 @@ void DeleterRunsOnceAfterViewsOnManyThreads() {
   CHECK(producer.deletions == 1);
 }
 
-void RefusedTensorIsNotAdopted() {
+TEST_CASE("refused tensor is not adopted") {
   Producer producer;
   producer.shape[0] = -1;
   CHECK(KindThrown([&] { Tensor::Adopt(&producer.managed); }) ==
@@ -52,7 +54,7 @@ void RefusedTensorIsNotAdopted() {
   CHECK(producer.deletions == 0);
 }
 
-void NoElementLiesAtTheNullAddress() {
+TEST_CASE("no element lies at the null address") {
   const auto reversed = [](uintptr_t address) {
     return MakeInfo(reinterpret_cast<void*>(address), kHost,
                     DType::FromName("uint8"), {9}, {-1});
@@ -61,27 +63,29 @@ void NoElementLiesAtTheNullAddress() {
   CHECK(reversed(9).Window({8}, {1}).address() == 1);
 }
 
-void ExportFoldsTheOffsetAndKeepsItsOwnShape() {
+TEST_CASE("export folds the offset and keeps its own shape") {
   Producer producer;
   producer.managed.flags = DLPACK_FLAG_BITMASK_READ_ONLY;
   DLManagedTensorVersioned* out = Tensor::Adopt(&producer.managed).Export(true);
   producer.shape[1] = 99;
   CHECK(out->dl_tensor.data == producer.data + 2);
   CHECK(out->dl_tensor.byte_offset == 0);
-  CHECK(out->dl_tensor.shape[1] == 3 && out->dl_tensor.strides[0] == 3);
+  CHECK(out->dl_tensor.shape[1] == 3);
+  CHECK(out->dl_tensor.strides[0] == 3);
   CHECK(out->flags ==
         (DLPACK_FLAG_BITMASK_READ_ONLY | DLPACK_FLAG_BITMASK_IS_COPIED));
   out->deleter(out);
 }
 
-void OffsetOfAHandleIsKeptApart() {
+TEST_CASE("offset of a handle is kept apart") {
   Producer producer;
   producer.managed.dl_tensor.device = {kDLMetal, 0};
   const DLTensor out = Tensor::Adopt(&producer.managed).AsDLTensor();
-  CHECK(out.data == producer.data && out.byte_offset == 8);
+  CHECK(out.data == producer.data);
+  CHECK(out.byte_offset == 8);
 }
 
-void EveryDTypeSurvivesDLPackAndItsName() {
+TEST_CASE("every dtype survives DLPack and its name") {
   for (size_t i = 0; i < DType::kCount; ++i) {
     const DType dtype = DType::At(i);
     CHECK(DType::FromDLPack(dtype.dlpack(), /*padded=*/true) == dtype);
@@ -89,7 +93,7 @@ void EveryDTypeSurvivesDLPackAndItsName() {
   }
 }
 
-void LedgerListsALoanWhileItLives() {
+TEST_CASE("ledger lists a loan while it lives") {
   Producer producer;
   const auto first = reinterpret_cast<uintptr_t>(producer.data + 2);
   {
@@ -100,19 +104,9 @@ void LedgerListsALoanWhileItLives() {
     CHECK(FindInLedger({first + 24, first + 99}).empty());
     CHECK(FindInLedger({first - 8, first}).empty());
   }
-  CHECK(GetStats().live_loans == 0 && producer.deletions == 1);
+  CHECK(GetStats().live_loans == 0);
+  CHECK(producer.deletions == 1);
 }
 
 }  // namespace
 }  // namespace xla_bridge
-
-int main() {
-  using namespace xla_bridge;
-  DeleterRunsOnceAfterViewsOnManyThreads();
-  RefusedTensorIsNotAdopted();
-  NoElementLiesAtTheNullAddress();
-  ExportFoldsTheOffsetAndKeepsItsOwnShape();
-  OffsetOfAHandleIsKeptApart();
-  EveryDTypeSurvivesDLPackAndItsName();
-  LedgerListsALoanWhileItLives();
-}
