@@ -48,10 +48,10 @@ class Bazel:
             },
         )
 
-    def build(self, verb: str, target: str, config: str | None = None) -> Path:
+    def build(self, verb: str, target: str, config: str | None = None, *flags: str) -> Path:
         """Runs `build` or `test` on `target`, and returns the directory of the built files."""
         prefix = self.directory / f"{config or 'default'}-"
-        options = [f"--symlink_prefix={prefix}", "--noshow_progress", "--show_result=0"]
+        options = [f"--symlink_prefix={prefix}", "--noshow_progress", "--show_result=0", *flags]
         self.run(verb, *options, *([f"--config={config}"] if config else []), target)
         return Path(f"{prefix}bin")
 

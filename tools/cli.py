@@ -5,7 +5,7 @@ import platform
 import sys
 from collections.abc import Callable, Collection, Sequence
 
-from tools import bench, compiler, cuda, environments, fuzz, gpu, lint, matrix, package
+from tools import bench, compiler, cuda, environments, fuzz, gpu, lint, matrix, package, tsan
 from tools.process import CACHE, ROOT, StepError, UnsupportedMachineError, run_stages, say
 
 _EXTENSION = ROOT / "xla_bridge" / compiler.EXTENSION
@@ -58,6 +58,12 @@ def _matrix(args: Sequence[str]) -> None:
     """matrix [NAMES] [-- PYTEST ARGS]: Test asan, oldest, newest, public, frameworks, mxnet."""
     split = args.index("--") if "--" in args else len(args)
     matrix.run_matrix(_choose(args[:split], matrix.CONFIGURATIONS), args[split + 1 :])
+
+
+def _tsan(args: Sequence[str]) -> None:
+    """tsan: Run the ledger, the copy engine and streams on several threads, under TSan."""
+    _refuse(args)
+    tsan.check()
 
 
 def _fuzz(args: Sequence[str]) -> None:
@@ -138,6 +144,7 @@ _COMMANDS: dict[str, Callable[[Sequence[str]], None]] = {
     "example": _example,
     "test": _test,
     "matrix": _matrix,
+    "tsan": _tsan,
     "fuzz": _fuzz,
     "package": _package,
     "lint": _lint,

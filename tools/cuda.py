@@ -129,7 +129,7 @@ def _build(directory: Path) -> None:
     (directory / "nvvm").symlink_to(_site_packages("cuda") / "nvidia/cu13/nvvm")
 
 
-def _built() -> Path:
+def built() -> Path:
     """Returns the directory of the libraries, building them if their sources have changed."""
     inputs = [Path(__file__).resolve(), *_matching(["**/*.cc", "**/*.h", "ptxas"])]
     wanted = repr((content_hash(inputs), environments.ENVIRONMENTS["cuda"], compile_flags("cuda")))
@@ -146,7 +146,7 @@ def _built() -> Path:
 
 def run_python(*args: Word, variables: Mapping[str, Word] | None = None) -> None:
     """Runs Python on the simulated driver, with the checkout importable."""
-    directory = _built()
+    directory = built()
     flags = [f"--xla_gpu_cuda_data_dir={directory}", *_XLA_FLAGS, os.environ.get("XLA_FLAGS", "")]
     simulation: dict[str, Word] = {
         "JAX_PLATFORMS": os.environ.get("JAX_PLATFORMS") or "cuda,cpu",
@@ -172,7 +172,7 @@ def test(pytest_args: Sequence[str]) -> None:
     if pytest_args:
         _pytest(*pytest_args)
         return
-    _built()
+    built()
     both = "cuda,cpu"
     run_stages(
         {
