@@ -112,6 +112,14 @@ cxx_shared_object = rule(
     fragments = ["cpp"],
 )
 
+cxx_binary = rule(
+    doc = "A program.",
+    implementation = _executable_impl,
+    attrs = _ATTRS | {"data": attr.label_list(allow_files = True)},
+    fragments = ["cpp"],
+    executable = True,
+)
+
 cxx_test = rule(
     doc = "A program that exits with a non-zero status on failure.",
     implementation = _executable_impl,

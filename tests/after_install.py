@@ -23,9 +23,18 @@ back = xb.to_numpy(doubled, copy=False)
 np.testing.assert_array_equal(back, values[:, ::-1] * 2)
 assert back.ctypes.data == doubled.unsafe_buffer_pointer()
 
+# An error of the C++ core arrives as its own class, whichever C++ library the build linked.
+try:
+    xb.to_jax(values[:, ::-1], copy=False)
+except xb.CopyRequiredError as error:
+    assert "strides" in str(error), error
+else:
+    raise AssertionError("reversed columns were shared")
+
 assert (package / "py.typed").is_file()
 assert (package / "_core.pyi").is_file()
 distribution = importlib.metadata.distribution("xla-bridge")
+assert distribution.version == xb.__version__
 assert distribution.metadata["License-Expression"] == "MIT"
 assert "the xla-bridge authors" in distribution.read_text("licenses/LICENSE")
 assert "torch" in distribution.metadata.get_all("Provides-Extra")

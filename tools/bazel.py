@@ -33,9 +33,10 @@ class Bazel:
     variables: Mapping[str, Word] = dataclasses.field(default_factory=dict)
     # The prefix that has doctest's header, which only the C++ tests include.
     doctest: Word = ""
+    workspace: Path = ROOT
 
     def run(self, *args: Word) -> None:
-        """Runs a Bazel command on the checkout."""
+        """Runs a Bazel command in the workspace."""
         run(
             self.program,
             f"--output_base={self.directory / 'output'}",
@@ -46,6 +47,7 @@ class Bazel:
                 "XLA_BRIDGE_PYTHON": self.python,
                 "XLA_BRIDGE_DOCTEST": self.doctest,
             },
+            cwd=self.workspace,
         )
 
     def build(self, verb: str, target: str, config: str | None = None, *flags: str) -> Path:

@@ -75,13 +75,13 @@ def _fuzz(args: Sequence[str]) -> None:
 
 
 def _package(args: Sequence[str]) -> None:
-    """package [--full]: Install HEAD as a wheel, an sdist and a git URL, on each Python."""
+    """package [--full]: Build HEAD's wheel into dist/, and try each way to install or link it."""
     _refuse([arg for arg in args if arg != "--full"])
     package.check(full=bool(args))
 
 
 def _lint(args: Sequence[str]) -> None:
-    """lint: Run ruff, mypy, clang-format, clang-tidy and buildifier."""
+    """lint: Run ruff, mypy, clang-format, clang-tidy, buildifier and actionlint."""
     _refuse(args)
     lint.check()
 

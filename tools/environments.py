@@ -22,6 +22,9 @@ _SUITE = (*_TESTS, "scikit-learn", "optax", "safetensors", "jax2torch")
 MODEL_LIBRARIES = ("flax", "equinox", "diffrax", "transformers", "tensordict", "gymnasium")
 _BENCHMARKS = ("wrap-torch2jax", "ninja")
 _CUDA_HEADERS = ("nvidia-cuda-runtime==13.0.96", "nvidia-cuda-crt==13.0.88")
+_CONDA_PLATFORM = f"linux-{platform.machine().removeprefix('x86_')}"
+# The oldest C library that the wheel runs on.
+GLIBC = "2.28"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,7 +47,14 @@ ENVIRONMENTS = {
     "lint": Environment(
         pip=("ruff==0.17.8", "mypy==2.5.0", "clang-format==23.1.5", "clang-tidy==23.1.7"),
     ),
+    "actionlint": Environment(conda=("actionlint=1.7", "shellcheck")),
     "doctest": Environment(conda=("doctest=2.4",)),
+    # The wheel's compiler, and the C and C++ libraries of the oldest system that it runs on.
+    "manylinux": Environment(
+        conda=("python=3.11", "pip", "patchelf", "gxx=12", f"sysroot_{_CONDA_PLATFORM}={GLIBC}"),
+        pip=("auditwheel==6.8.2",),
+    ),
+    "manylinux-libstdcxx": Environment(conda=("libstdcxx-ng=7",)),
     "fuzz": Environment(conda=("clangxx=19", "compiler-rt=19")),
     # Bare interpreters, for ./dev package to install into.
     "python3.11": Environment(conda=("python=3.11",)),

@@ -23,10 +23,18 @@ def _clang_format(*args: str) -> None:
 
 def _buildifier(*args: str) -> None:
     files = _files("WORKSPACE", "BUILD.bazel", "bazel/*.bzl", "bazel/BUILD.bazel")
-    files += _files("plugin/**/BUILD.bazel", "tests/**/BUILD.bazel", "tests/**/*.bzl")
+    files += _files(
+        "plugin/**/BUILD.bazel", "tests/**/BUILD.bazel", "tests/**/*.bzl", "tests/**/WORKSPACE"
+    )
     # These two would have us load rules_cc, which Bazel downloads.
     warnings = "-warnings=-native-cc-common,-native-cc-info"
     run(environments.prefix("bazel") / "bin/buildifier", warnings, *args, *files)
+
+
+def _actionlint() -> None:
+    programs = environments.prefix("actionlint") / "bin"
+    shellcheck = f"-shellcheck={programs / 'shellcheck'}"
+    run(programs / "actionlint", shellcheck, *_files(".github/workflows/*.yml"))
 
 
 def _mypy() -> None:
@@ -50,6 +58,7 @@ def check() -> None:
         "ruff format": lambda: _tool("ruff", "format", "--check"),
         "clang-format": lambda: _clang_format("--dry-run", "--Werror"),
         "buildifier": lambda: _buildifier("-mode=check", "-lint=warn"),
+        "actionlint": _actionlint,
         "mypy": _mypy,
     }
     for component in compiler.COMPONENTS:

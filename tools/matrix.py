@@ -9,7 +9,7 @@ import shutil
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 
-from tools import environments
+from tools import environments, wheel
 from tools.compiler import EXTENSION, cxx
 from tools.process import CACHE, ROOT, Word, locked, output_of, run, run_stages
 
@@ -51,20 +51,18 @@ def _copy_checkout(tree: Path) -> None:
 
 def _test_wheel(
     environment: str,
+    built: Path,
     tree: Path,
     pytest: Sequence[str],
-    *,
-    build: Mapping[str, Word],
     variables: Mapping[str, Word] | None = None,
 ) -> None:
-    """Builds an sdist and a wheel from that, installs the wheel, and tests it."""
-    python = environments.python(environment)
-    run(environments.python("build"), "-I", "-m", "build", env=build, cwd=tree, quiet=True)
-    (wheel,) = tree.glob("dist/*-cp311-abi3-*.whl")
+    """Installs the wheel that was `built` from `tree`, and tests it."""
     # These would shadow the installed package.
     shutil.rmtree(tree / "xla_bridge")
     shutil.rmtree(tree / "xla_bridge.egg-info")
-    environments.pip_install(python, "--no-deps", "--force-reinstall", wheel)
+    environments.pip_install(
+        environments.python(environment), "--no-deps", "--force-reinstall", built
+    )
     run_python(environment, *pytest, tree=tree, variables=variables)
 
 
@@ -88,11 +86,11 @@ def _asan(tree: Path, pytest: Sequence[str]) -> None:
 
 
 def _oldest(tree: Path, pytest: Sequence[str]) -> None:
-    """The oldest JAX, with torch_xla, on a wheel that the compiler built."""
+    """The oldest JAX, with torch_xla, on the manylinux wheel."""
     # torch_xla links libpython without saying where it is.
     variables: dict[str, Word] = {"LD_LIBRARY_PATH": environments.prefix("oldest") / "lib"}
     variables["XLA_BRIDGE_REQUIRE"] = "torch_xla,torchax"
-    _test_wheel("oldest", tree, pytest, build={"XLA_BRIDGE_BUILD": "compiler"}, variables=variables)
+    _test_wheel("oldest", wheel.build_manylinux(wheel.build_sdist(tree)), tree, pytest, variables)
 
 
 def _newest(tree: Path, pytest: Sequence[str]) -> None:
@@ -100,7 +98,9 @@ def _newest(tree: Path, pytest: Sequence[str]) -> None:
     bazel = environments.pinned_bazel()
     path = f"{bazel.program.parent}{os.pathsep}{os.environ['PATH']}"
     build = {**bazel.variables, "PATH": path, "XLA_BRIDGE_BUILD": "bazel"}
-    _test_wheel("newest", tree, pytest, build=build)
+    run(environments.python("build"), "-I", "-m", "build", env=build, cwd=tree, quiet=True)
+    (built,) = tree.glob("dist/*-cp311-abi3-*.whl")
+    _test_wheel("newest", built, tree, pytest)
 
 
 def _public(tree: Path, pytest: Sequence[str]) -> None:

@@ -1,15 +1,27 @@
 """Installs the checkout's HEAD in each way that a user can, and runs a hand-off on the result."""
 
+import dataclasses
 import functools
 import os
+import platform
 import shlex
+import shutil
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
-from tools import environments
+from tools import environments, wheel
 from tools.compiler import cxx
-from tools.process import ROOT, Word, run, run_stages, say
+from tools.process import (
+    ROOT,
+    StepError,
+    UnsupportedMachineError,
+    Word,
+    output_of,
+    run,
+    run_stages,
+    say,
+)
 
 # Environment -> what it installs. Every form, and every Python's headers, for three compiles.
 _QUICK = {
@@ -21,19 +33,35 @@ _FULL = dict.fromkeys(_QUICK, ("wheel", "sdist", "git"))
 
 
 def _unoptimized() -> str:
-    """Returns a CXX whose last flag is -O0. The matrix tests optimized wheels."""
+    """Returns a CXX whose last flag is -O0. The wheel is built with the real flags."""
     return shlex.join(["sh", "-c", 'exec "$@" -O0', "sh", *cxx()])
 
 
-def _build(scratch: Path, variables: Mapping[str, Word]) -> dict[str, Word]:
-    """Returns what to give pip for each form. The wheel is built from the sdist."""
-    clone, dist = scratch / "clone", scratch / "dist"
-    run("git", "clone", ROOT, clone, quiet=True)
-    python = environments.python("build")
-    run(python, "-I", "-m", "build", "--outdir", dist, clone, env=variables, quiet=True)
-    (sdist,) = dist.glob("*.tar.gz")
-    (wheel,) = dist.glob("*-cp311-abi3-*.whl")
-    return {"wheel": wheel, "sdist": sdist, "git": f"git+{clone.as_uri()}"}
+def _build(clone: Path) -> dict[str, Word]:
+    """Returns what to give pip for each form, and leaves the two files in the checkout's dist/."""
+    sdist = wheel.build_sdist(clone)
+    built = wheel.build_manylinux(sdist)
+    shutil.copytree(sdist.parent, ROOT / "dist", dirs_exist_ok=True)
+    say(f"Built dist/{sdist.name} and dist/{built.name}")
+    return {"wheel": built, "sdist": sdist, "git": f"git+{clone.as_uri()}"}
+
+
+def _link_downstream(clone: Path, *, full: bool) -> None:
+    """Builds tests/downstream as a workspace of its own beside `clone`, and runs its program."""
+    workspace = shutil.copytree(clone / "tests/downstream", clone.with_name("downstream"))
+    bazel = dataclasses.replace(
+        environments.pinned_bazel(),
+        directory=clone.with_name("bazel"),
+        startup_options=("--batch",),  # Leaves no server behind.
+        doctest="",
+        workspace=workspace,
+    )
+    program = bazel.build("build", "//:double", None, *([] if full else ["--copt=-O0"])) / "double"
+    if platform.machine() != "x86_64":
+        raise UnsupportedMachineError("it links, but the CPU plugin exists only for x86_64")
+    (plugin,) = environments.prefix("build").glob("lib/*/site-packages/xla_plugins/*/*_pjrt.so")
+    if (printed := output_of(program, plugin)) != "2 4 6":
+        raise StepError(f"{program} doubled 1 2 3 to {printed!r}")
 
 
 def _try_each(
@@ -63,13 +91,14 @@ def check(*, full: bool) -> None:
     }
     with tempfile.TemporaryDirectory() as directory:
         scratch = Path(directory)
-        say("Building an sdist of HEAD, and a wheel from that")
-        built = _build(scratch, variables)
-        run_stages(
-            {
-                name: functools.partial(
-                    _try_each, name, [built[form] for form in forms], scratch, variables
-                )
-                for name, forms in (_FULL if full else _QUICK).items()
-            }
-        )
+        clone = scratch / "xla-bridge"
+        run("git", "clone", ROOT, clone, quiet=True)
+        built = _build(clone)
+        stages: dict[str, Callable[[], None]] = {
+            name: functools.partial(
+                _try_each, name, [built[form] for form in forms], scratch, variables
+            )
+            for name, forms in (_FULL if full else _QUICK).items()
+        }
+        stages["another Bazel workspace"] = functools.partial(_link_downstream, clone, full=full)
+        run_stages(stages)
