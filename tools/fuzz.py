@@ -9,7 +9,16 @@ from tools import compiler, environments
 from tools.process import CACHE, CORES, ROOT, StepError, locked, run, run_stages, say
 
 # tests/fuzz/NAME_fuzzer.cc -> how many inputs the short run tries.
-TARGETS = {"copy": 10_000, "tensor": 100_000, "planner": 50_000}
+TARGETS = {"copy": 10_000, "tensor": 100_000, "planner": 50_000, "signature": 10_000}
+# The protobuf reader and what it links to. The rest of plugin/pjrt would only take time to compile.
+_READER_SOURCES = (
+    "pjrt/signature.cc",
+    "pjrt/element_type.cc",
+    "pjrt/layout.cc",
+    "pjrt/plugin.cc",
+    "streams/driver.cc",
+    "streams/stream.cc",
+)
 
 _FLAGS = (
     "-gline-tables-only",
@@ -36,6 +45,7 @@ def _build(directory: Path, optimization: str) -> None:
         run(clang, *_FLAGS, "-static-libstdc++", main, *library, "-o", directory / name)
 
     sources = [*compiler.sources("plugin/copy"), *compiler.sources("plugin/dlpack")]
+    sources += [ROOT / "plugin" / name for name in _READER_SOURCES]
     with ThreadPoolExecutor(CORES) as pool:
         library = list(pool.map(compile_one, sources))
         list(pool.map(link, TARGETS))

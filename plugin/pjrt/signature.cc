@@ -5,6 +5,7 @@
 #include <string>
 
 #include "plugin/dlpack/error.h"
+#include "plugin/dlpack/platform.h"
 #include "plugin/pjrt/element_type.h"
 #include "plugin/pjrt/layout.h"
 #include "plugin/pjrt/plugin.h"
@@ -132,8 +133,21 @@ ArrayType ParseArray(Message shape, const char* role, size_t index) {
   ArrayType type{*dtype, shape.Integers(kShapeDimensions),
                  layout.Integers(kLayoutMinorToMajor),
                  layout.Integer(kLayoutMemorySpace) == kHostMemorySpace};
-  if (type.minor_to_major.empty())
-    type.minor_to_major = RowMajorOrder(type.shape.size());
+  try {
+    MakeInfo(nullptr, kHost, type.dtype, type.shape);
+  } catch (const Error& error) {
+    Throw(error.kind(), "The program's ", role, " ", index,
+          " cannot be a tensor: ", error.what(), ".");
+  }
+  const Dims axes = RowMajorOrder(type.shape.size());
+  Dims& order = type.minor_to_major;
+  if (order.empty()) order = axes;
+  if (!std::is_permutation(order.begin(), order.end(), axes.begin(),
+                           axes.end())) {
+    Unreadable(StrCat("its ", role, " ", index, " has the shape ",
+                      ToString(type.shape), " and the minor-to-major order ",
+                      ToString(order)));
+  }
   return type;
 }
 
@@ -163,6 +177,7 @@ Signature ParseSignature(std::string_view program, std::string_view format) {
     signature.results.push_back(
         ParseArray(shape, "result", signature.results.size()));
   }
+  std::vector<bool> has_donor(signature.results.size());
   for (const Message alias :
        module.Child(kModuleAliases).Children(kAliasesEntries)) {
     const auto parameter = static_cast<size_t>(alias.Integer(kAliasParameter));
@@ -171,6 +186,10 @@ Signature ParseSignature(std::string_view program, std::string_view format) {
         output >= signature.results.size()) {
       Unreadable("it aliases a parameter or a result that it does not have");
     }
+    if (has_donor[output]) {
+      Unreadable(StrCat("it aliases its result ", output, " twice"));
+    }
+    has_donor[output] = true;
     signature.parameters[parameter].donated_to = output;
   }
   return signature;

@@ -6,6 +6,7 @@
 
 #include "plugin/pjrt/layout.h"
 #include "plugin/pjrt/signature.h"
+#include "tests/plugin/kind_thrown.h"
 
 namespace xla_bridge::pjrt {
 namespace {
@@ -98,6 +99,38 @@ TEST_CASE("malformed programs are errors") {
   for (size_t size = 0; size < whole.size(); ++size) {
     CHECK(IsUnreadable(whole.substr(0, size), "hlo_with_config"));
   }
+}
+
+// A program with no parameters, whose result is a float32 array.
+std::string Returning(const std::string& shape, const std::string& order) {
+  const std::string array =
+      Integer(2, 11) + Bytes(3, shape) + Bytes(5, Bytes(1, order));
+  return Bytes(4, Bytes(2, array));
+}
+
+TEST_CASE("an order must name each dimension once") {
+  CHECK(!IsUnreadable(Returning({2, 3}, {0, 1}), "hlo"));
+  CHECK(IsUnreadable(Returning({2, 3}, {1, 1}), "hlo"));
+  CHECK(IsUnreadable(Returning({2, 3}, {1, 2}), "hlo"));
+  CHECK(IsUnreadable(Returning({2, 3}, {1}), "hlo"));
+}
+
+TEST_CASE("a shape must be one that a tensor can have") {
+  const std::string minus_one = std::string(9, '\xff') + '\x01';
+  const std::string two_to_the_62 = std::string(8, '\x80') + '\x40';
+  const std::string too_many(kMaxRank + 1, '\x01');
+  for (const std::string& shape : {minus_one, two_to_the_62, too_many}) {
+    CHECK(KindThrown([&] { ParseSignature(Returning(shape, ""), "hlo"); }) ==
+          ErrorKind::kInvalidTensor);
+  }
+}
+
+TEST_CASE("a result has at most one donor") {
+  const auto donor = [](int parameter) {
+    return Bytes(1, Bytes(1, {1}) + Integer(2, parameter));
+  };
+  CHECK(!IsUnreadable(Module(1) + Bytes(8, donor(1)), "hlo"));
+  CHECK(IsUnreadable(Module(1) + Bytes(8, donor(1) + donor(0)), "hlo"));
 }
 
 }  // namespace
