@@ -4,7 +4,9 @@ import os
 import pathlib
 import subprocess
 import sys
+import tempfile
 import textwrap
+from xml.etree import ElementTree
 
 ROOT = pathlib.Path(__file__).parent.parent
 
@@ -26,3 +28,16 @@ def run(*arguments, timeout=240, **environment):
 
 def run_code(code, **options):
     return run("-c", textwrap.dedent(code), **options)
+
+
+def run_cases(path, *, may_skip=(), **environment):
+    """Runs pytest on `path`. Some case must pass, and a skip must give a reason in `may_skip`."""
+    with tempfile.NamedTemporaryFile() as report:
+        run("-m", "pytest", "-q", "--tb=short", f"--junitxml={report.name}", path, **environment)
+        cases = list(ElementTree.parse(report.name).iter("testcase"))
+    skips = [
+        (case.get("name"), skip.get("message")) for case in cases for skip in case.iter("skipped")
+    ]
+    unexpected = [(name, reason) for name, reason in skips if reason not in may_skip]
+    assert not unexpected, f"{path} skipped {unexpected}"
+    assert len(skips) < len(cases), f"{path} ran no case"

@@ -1,5 +1,6 @@
 """Runs on_stand_in.py once for each platform. JAX's backends are fixed for a process."""
 
+import jax
 import pytest
 
 from tests import processes
@@ -7,12 +8,21 @@ from tests.doubles import standin
 
 pytestmark = standin.needs_cpu_plugin
 
+NOT_A_TPU = "only a TPU's memory cannot be exported"
+NO_PINNED = "the platform has no pinned memory in DLPack"
+NO_DLPACK = "this JAX has no DLPack for that memory"
+MAY_SKIP = {
+    "rocm": [NOT_A_TPU],
+    # jax 0.10 has no DLPack for oneAPI, and jax 0.12 has.
+    "oneapi": [NOT_A_TPU, NO_PINNED, *([NO_DLPACK] if jax.__version_info__ < (0, 12) else [])],
+    "tpu": [NO_DLPACK],
+}
+
 
 @pytest.mark.parametrize("platform", standin.DEVICE_TYPES)
 def test_real_jax_on_the_stand_in(platform):
     cases = "tests/frameworks/accelerators/on_stand_in.py"
-    output = processes.run("-m", "pytest", "-q", "--tb=short", cases, STAND_IN=platform)
-    assert " passed" in output
+    processes.run_cases(cases, may_skip=MAY_SKIP[platform], STAND_IN=platform)
 
 
 def test_registered_platform_is_mapped_and_staged():

@@ -10,22 +10,20 @@ from tests.doubles import standin
 pytestmark = packages.needs("torch_xla")
 
 
-def run_cases(name, **environment):
-    output = processes.run(
-        "-m", "pytest", "-q", "--tb=short", f"tests/frameworks/torch_xla/{name}.py", **environment
-    )
-    assert " passed" in output
-
-
 @pytest.mark.parametrize("private_apis", ["1", "0"])
 @pytest.mark.parametrize("cases", ["on_cpu", "in_spmd_mode", "in_lazy_graph"])
 def test_torch_xla(cases, private_apis):
-    run_cases(cases, XLA_BRIDGE_PRIVATE_APIS=private_apis)
+    private_only = ["holds only where the frameworks' private names are used"]
+    processes.run_cases(
+        f"tests/frameworks/torch_xla/{cases}.py",
+        may_skip=private_only if private_apis == "0" else [],
+        XLA_BRIDGE_PRIVATE_APIS=private_apis,
+    )
 
 
 @standin.needs_cpu_plugin
 def test_torch_xla_on_the_stand_in_tpu():
-    run_cases("on_stand_in_tpu")
+    processes.run_cases("tests/frameworks/torch_xla/on_stand_in_tpu.py")
 
 
 def test_example_has_the_losses_of_pure_torch():
