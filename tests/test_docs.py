@@ -23,7 +23,7 @@ def blocks():
             yield pytest.param(code, id=f"{page.stem}-{number}", marks=marks)
 
 
-@pytest.mark.parametrize("code", blocks())
+@pytest.mark.parametrize("code", list(blocks()))
 def test_code_runs(code):
     if NEEDS_OWN_PROCESS.search(code):
         processes.run_code(code, GLOO_SOCKET_IFNAME="lo")
@@ -35,7 +35,7 @@ def test_code_runs(code):
 def test_links_lead_somewhere(page):
     for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
         text = (page.parent / path if path else page).read_text()
-        headings = [heading.lower().replace(" ", "-") for heading in re.findall(r"# (.*)", text)]
+        headings = [re.sub(r"[^\w-]", "", h.lower().replace(" ", "-")) for h in re.findall("# (.*)", text)]
         assert not anchor or anchor in headings
 
 

@@ -31,21 +31,29 @@ class Bazel:
     directory: Path
     startup_options: tuple[str, ...] = ()
     variables: Mapping[str, Word] = dataclasses.field(default_factory=dict)
+    # The prefix that has doctest's header, which only the C++ tests include.
+    doctest: Word = ""
+    workspace: Path = ROOT
 
     def run(self, *args: Word) -> None:
-        """Runs a Bazel command on the checkout."""
+        """Runs a Bazel command in the workspace."""
         run(
             self.program,
             f"--output_base={self.directory / 'output'}",
             *self.startup_options,
             *args,
-            env={**self.variables, "XLA_BRIDGE_PYTHON": self.python},
+            env={
+                **self.variables,
+                "XLA_BRIDGE_PYTHON": self.python,
+                "XLA_BRIDGE_DOCTEST": self.doctest,
+            },
+            cwd=self.workspace,
         )
 
-    def build(self, verb: str, target: str, config: str | None = None) -> Path:
+    def build(self, verb: str, target: str, config: str | None = None, *flags: str) -> Path:
         """Runs `build` or `test` on `target`, and returns the directory of the built files."""
         prefix = self.directory / f"{config or 'default'}-"
-        options = [f"--symlink_prefix={prefix}", "--noshow_progress", "--show_result=0"]
+        options = [f"--symlink_prefix={prefix}", "--noshow_progress", "--show_result=0", *flags]
         self.run(verb, *options, *([f"--config={config}"] if config else []), target)
         return Path(f"{prefix}bin")
 

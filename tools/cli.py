@@ -5,7 +5,7 @@ import platform
 import sys
 from collections.abc import Callable, Collection, Sequence
 
-from tools import bench, compiler, cuda, environments, fuzz, gpu, lint, matrix, package
+from tools import bench, compiler, cuda, environments, fuzz, gpu, lint, matrix, package, tsan
 from tools.process import CACHE, ROOT, StepError, UnsupportedMachineError, run_stages, say
 
 _EXTENSION = ROOT / "xla_bridge" / compiler.EXTENSION
@@ -60,6 +60,12 @@ def _matrix(args: Sequence[str]) -> None:
     matrix.run_matrix(_choose(args[:split], matrix.CONFIGURATIONS), args[split + 1 :])
 
 
+def _tsan(args: Sequence[str]) -> None:
+    """tsan: Run the ledger, the copy engine and streams on several threads, under TSan."""
+    _refuse(args)
+    tsan.check()
+
+
 def _fuzz(args: Sequence[str]) -> None:
     """fuzz [SECONDS]: Fuzz each target for that long (default: a short seeded run)."""
     _refuse(args[1:])
@@ -69,13 +75,13 @@ def _fuzz(args: Sequence[str]) -> None:
 
 
 def _package(args: Sequence[str]) -> None:
-    """package [--full]: Install HEAD as a wheel, an sdist and a git URL, on each Python."""
+    """package [--full]: Build HEAD's wheel into dist/, and try each way to install or link it."""
     _refuse([arg for arg in args if arg != "--full"])
     package.check(full=bool(args))
 
 
 def _lint(args: Sequence[str]) -> None:
-    """lint: Run ruff, mypy, clang-format, clang-tidy and buildifier."""
+    """lint: Run ruff, mypy, clang-format, clang-tidy, buildifier and actionlint."""
     _refuse(args)
     lint.check()
 
@@ -138,6 +144,7 @@ _COMMANDS: dict[str, Callable[[Sequence[str]], None]] = {
     "example": _example,
     "test": _test,
     "matrix": _matrix,
+    "tsan": _tsan,
     "fuzz": _fuzz,
     "package": _package,
     "lint": _lint,

@@ -165,5 +165,4 @@ class RegistrationTest(parameterized.TestCase):
 
 @standin.needs_cpu_plugin
 def test_framework_with_devices_on_the_stand_in_gpu():
-    cases = "tests/frameworks/on_stand_in.py"
-    assert " passed" in processes.run("-m", "pytest", "-q", "--tb=short", cases)
+    processes.run_cases("tests/frameworks/on_stand_in.py")

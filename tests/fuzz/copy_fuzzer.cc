@@ -2,6 +2,7 @@
 // its heap block ends, so ASan sees a stray byte.
 
 #include <algorithm>
+#include <cassert>
 #include <cmath>
 #include <cstring>
 #include <deque>
@@ -12,7 +13,6 @@
 #include "plugin/copy/run_cast.h"
 #include "plugin/dlpack/platform.h"
 #include "tests/fuzz/input.h"
-#include "tests/plugin/check.h"
 
 namespace xla_bridge {
 namespace {
@@ -140,10 +140,10 @@ class Case {
   }
 
   void CheckCopy(bool overflowed) const {
-    CHECK(to_.size() == expected_.size() &&
+    assert(to_.size() == expected_.size() &&
           (to_.empty() ||
            std::memcmp(to_.data(), expected_.data(), to_.size()) == 0));
-    CHECK(overflowed == overflows);
+    assert(overflowed == overflows);
   }
 
   TensorInfo source;
@@ -236,8 +236,8 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
     jobs.push_back({&it.source, &it.target});
     const Reasons asked =
         in.OneOf<Reasons>({kBoolBytes | kOverflow, kBoolBytes, kOverflow});
-    CHECK(Scan(it.source, asked, tuning) == (it.facts & asked));
-    CHECK(CastOverflows(it.source, it.target.dtype, tuning) == it.overflows);
+    assert(Scan(it.source, asked, tuning) == (it.facts & asked));
+    assert(CastOverflows(it.source, it.target.dtype, tuning) == it.overflows);
   }
   if (jobs.size() == 1) {
     jobs[0].overflowed = !CopyInto(cases[0].source, cases[0].target, tuning);

@@ -122,7 +122,8 @@ def test_signal_inside_jax_waits_until_the_arrays_are_safe():
 def test_running_out_of_memory_is_a_memory_error_and_loses_nothing():
     processes.run_code("""
         import resource, jax, jax.numpy as jnp, numpy as np, pytest, torch, xla_bridge as xb
-        make = lambda: jax.block_until_ready([jnp.ones(1 << 14) + 1, jnp.ones(1 << 26) + 2])
+        fill = jax.jit(lambda x: [jnp.full(1 << 14, x), jnp.full(1 << 26, x + 1)])
+        make = lambda: jax.block_until_ready(fill(2.0))
         for target in ("torch", "jax"):
             xb.convert(make(), target, donate=True)
             xb.convert(make(), target, donate=True, copy=True)

@@ -33,7 +33,7 @@ _DTYPES = [n for n in numpy_framework.DTYPES if hasattr(jax.numpy, n) and n not 
 
 class Jax(Adapter):
     name = "jax"
-    holds_wide_dtypes = functools.partial(getattr, jax.config, "jax_enable_x64")
+    holds_wide_dtypes = staticmethod(functools.partial(getattr, jax.config, "jax_enable_x64"))
     takes_back = True
     # A claim compiles for each new shape, and then takes as long as a copy of about this size.
     least_moved_bytes = 64 << 10
