@@ -1,4 +1,4 @@
-"""Every route for 4 KB tensors, alone and in a tree of 100, and a step of reinforcement learning."""
+"""Every route for 4 KB tensors, alone and in a tree of 100, and a reinforcement-learning step."""
 
 from collections.abc import Callable, Iterator
 from typing import Any

@@ -35,7 +35,9 @@ def test_code_runs(code):
 def test_links_lead_somewhere(page):
     for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
         text = (page.parent / path if path else page).read_text()
-        headings = [re.sub(r"[^\w-]", "", h.lower().replace(" ", "-")) for h in re.findall("# (.*)", text)]
+        headings = [
+            re.sub(r"[^\w-]", "", h.lower().replace(" ", "-")) for h in re.findall("# (.*)", text)
+        ]
         assert not anchor or anchor in headings
 
 

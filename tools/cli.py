@@ -5,7 +5,7 @@ import platform
 import sys
 from collections.abc import Callable, Collection, Sequence
 
-from tools import bench, compiler, cuda, environments, fuzz, gpu, lint, matrix, package, tsan
+from tools import bench, compiler, cuda, environments, fuzz, gpu, lint, matrix, package, site, tsan
 from tools.process import CACHE, ROOT, StepError, UnsupportedMachineError, run_stages, say
 
 _EXTENSION = ROOT / "xla_bridge" / compiler.EXTENSION
@@ -86,6 +86,12 @@ def _lint(args: Sequence[str]) -> None:
     lint.check()
 
 
+def _docs(args: Sequence[str]) -> None:
+    """docs: Build the manual, and a reference from the docstrings, into build/site."""
+    _refuse(args)
+    site.build()
+
+
 def _format(args: Sequence[str]) -> None:
     """format: Reformat the Python, C++ and Bazel files."""
     _refuse(args)
@@ -148,6 +154,7 @@ _COMMANDS: dict[str, Callable[[Sequence[str]], None]] = {
     "fuzz": _fuzz,
     "package": _package,
     "lint": _lint,
+    "docs": _docs,
     "format": _format,
     "bench": _bench,
     "cuda": _cuda,

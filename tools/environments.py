@@ -47,6 +47,9 @@ ENVIRONMENTS = {
     "lint": Environment(
         pip=("ruff==0.17.8", "mypy==2.5.0", "clang-format==23.1.5", "clang-tidy==23.1.7"),
     ),
+    "docs": Environment(
+        pip=("mkdocs==1.6.1", "mkdocstrings==1.0.8", "mkdocstrings-python==2.0.11", "ruff==0.17.8"),
+    ),
     "actionlint": Environment(conda=("actionlint=1.7", "shellcheck")),
     "doctest": Environment(conda=("doctest=2.4",)),
     # The wheel's compiler, and the C and C++ libraries of the oldest system that it runs on.

@@ -56,6 +56,5 @@ class NotATensorError(BridgeError, TypeError, AttributeError):
 
 
 # The extension raises these too, and imports no module of ours.
-_core.ERROR_CLASSES.update(
-    {cls.__name__: cls for cls in (BridgeError, *BridgeError.__subclasses__())}
-)
+_RAISED_NATIVELY: list[type[Exception]] = [BridgeError, *BridgeError.__subclasses__()]
+_core.ERROR_CLASSES.update({cls.__name__: cls for cls in _RAISED_NATIVELY})

@@ -17,6 +17,11 @@ from tests.hand_off.test_executor import hooks_called
 pytestmark = pytest.mark.gpu
 
 
+def refused(tensor):
+    with pytest.raises(xb.DeviceError):
+        xb.to_jax([tensor, tensor], device=[None, "tpu"])
+
+
 def borrowed(tensor):
     with xb.borrow(tensor) as array:
         return plus_one(array)
@@ -69,7 +74,7 @@ def test_current_device_is_kept(current, other):
         "transfer to torch": lambda x: xb.to_torch(x, device=f"cuda:{current}"),
         "upload": lambda x: xb.to_jax(np.ones(3), device=f"cuda:{other}"),
         "blockers": xb.donation_blockers,
-        "refusal": lambda x: pytest.raises(xb.DeviceError, xb.to_jax, [x, x], device=[None, "tpu"]),
+        "refusal": refused,
     }
     del routes["borrow"]
     changed = []
@@ -120,16 +125,17 @@ def test_making_and_dropping_loans_only_orders_streams(stream, index):
 
 @pytest.mark.simulated
 def test_tree_into_jax_waits_for_its_stream_once(stream, index):
-    def waits(leaves):
-        tree = [gpu.tensor(1, index) for _ in range(leaves)]
-        gpu.keep_busy(stream)
-        with control.trace() as calls:
-            loans = xb.to_jax(tree)
-        assert len(loans) == leaves
-        return sum("StreamWaitEvent" in call for _, call in calls)
+    def recorded_on(calls):
+        return [call.split()[1] for _, call in calls if "EventRecord" in call]
 
-    waits(1)
-    assert 0 < waits(20) == waits(1)
+    tree = [gpu.tensor(1, index) for _ in range(20)]
+    with control.trace() as calls:
+        stream.record_event()
+    (producer,) = recorded_on(calls)
+    gpu.keep_busy(stream)
+    with control.trace() as calls:
+        tree = xb.to_jax(tree), tree
+    assert recorded_on(calls).count(producer) == 1
 
 
 @pytest.mark.parametrize("copy", [None, True])

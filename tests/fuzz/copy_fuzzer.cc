@@ -141,8 +141,8 @@ class Case {
 
   void CheckCopy(bool overflowed) const {
     assert(to_.size() == expected_.size() &&
-          (to_.empty() ||
-           std::memcmp(to_.data(), expected_.data(), to_.size()) == 0));
+           (to_.empty() ||
+            std::memcmp(to_.data(), expected_.data(), to_.size()) == 0));
     assert(overflowed == overflows);
   }
 

@@ -25,7 +25,8 @@ FIELDS = [
 
 def test_offsets_and_constants_match():
     claims = [
-        f"offsetof({ours}, {field.split(':')[0]}) == offsetof(XLA_FFI_{xla}, {field.split(':')[-1]})"
+        f"offsetof({ours}, {field.split(':')[0]}) == "
+        f"offsetof(XLA_FFI_{xla}, {field.split(':')[-1]})"
         for ours, xla, fields in FIELDS
         for field in fields.split()
     ]

@@ -1,4 +1,4 @@
-"""What holds of the executor as a whole: it needs no hook for a plain tensor, and `explain` is true."""
+"""The executor as a whole: it needs no hook for a plain tensor, and `explain` is true."""
 
 import collections
 import contextlib

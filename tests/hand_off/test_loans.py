@@ -1,4 +1,4 @@
-"""No ordinary program frees a loan, cost does not grow with history, and a forbidden write is found."""
+"""No ordinary program frees a loan, history costs nothing, and a forbidden write is found."""
 
 import gc
 
@@ -67,7 +67,8 @@ if __name__ == "__main__":
     held_out = xb.to_jax(data[:4096])
     dataset = torch.utils.data.TensorDataset(data)
     try:
-        next(iter(torch.utils.data.DataLoader(dataset, num_workers=1, multiprocessing_context="spawn")))
+        options = {"num_workers": 1, "multiprocessing_context": "spawn"}
+        next(iter(torch.utils.data.DataLoader(dataset, **options)))
     except xb.LoanError:
         print("refused")
     print(float(held_out.mean()))
@@ -80,7 +81,8 @@ def test_deleting_every_live_array_leaves_loans_alone():
     processes.run_code("""
         import jax, jax.numpy as jnp, xla_bridge as xb
         arrays = [jnp.arange(1.0 * (1 << 20)) for _ in range(3)]
-        views = xb.to_torch(arrays[0]), xb.shards(arrays[1])[0].data, xb.to_torch(arrays[2], donate=True)
+        views = [xb.to_torch(arrays[0]), xb.shards(arrays[1])[0].data]
+        views.append(xb.to_torch(arrays[2], donate=True))
         for each in jax.live_arrays():
             each.delete()
         assert [float(view[5]) for view in views] == [5, 5, 5]

@@ -23,7 +23,7 @@ from tests.tensors import (
     slow_sum,
 )
 
-# A move out of JAX takes the very buffer of an array of this many elements, and copies a smaller one.
+# A move out of JAX takes the very buffer of an array of this size, and copies a smaller one.
 LARGE = 1 << 14
 
 

@@ -29,7 +29,8 @@ class Tensor:
 
     __module__ = "xla_bridge"
     __slots__ = ("__weakref__", "_fields")
-    _fields: tuple[Any, ...]  # Those of an `Export`, which takes as long to make as a hand-off.
+    # Those of an `Export`, which takes as long to make as a hand-off.
+    _fields: tuple[_core.Tensor, *tuple[Any, ...]]
 
     def __init__(self) -> None:
         raise TypeError("Call xla_bridge.export to make a Tensor.")

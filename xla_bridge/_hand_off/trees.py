@@ -73,13 +73,15 @@ def _open_sequence(sequence: Any) -> Node:
     return tuple(sequence), lambda: [f"[{i}]" for i in range(len(sequence))], rebuild
 
 
+_open_registered: Callable[[Any], Node | None] = frameworks.open_registered_node
+
+
 def open_node(value: Any) -> Node | None:
     """Returns the parts of a container, or None for a leaf."""
     cls = type(value)
-    node: Node | None
     if (adapter := frameworks.owner_of(value)) is not None:
         # A Flax variable forwards `__dlpack__` to its array, and must not be replaced by that.
-        if not frameworks.is_known_type(cls) and (node := frameworks.open_registered_node(value)):
+        if not frameworks.is_known_type(cls) and (node := _open_registered(value)):
             return node
         if hasattr(cls, "__dlpack__") or _core.is_capsule(value):
             with _core.KeepCurrentDevice():  # Making a describer may try its framework out.
@@ -90,8 +92,7 @@ def open_node(value: Any) -> Node | None:
         return _open_mapping(value)
     if frameworks.is_instance(value, "tensordict", "TensorDictBase"):
         return _open_tensor_dict(value)
-    node = frameworks.open_registered_node(value)
-    if node is not None:
+    if (node := _open_registered(value)) is not None:
         return node
     if isinstance(value, Mapping):
         return _open_mapping(value)

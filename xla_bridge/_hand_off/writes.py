@@ -35,6 +35,10 @@ class _View(NamedTuple):
     blocks: dict[Block, torch.Tensor]
 
 
+def _is_lazy(tensor: torch.Tensor) -> bool:
+    return tensor.device.type == "xla"
+
+
 def _name(path: str) -> str:
     # A Flax variable is a node around its one value.
     return ".".join(m[3] or m[2] for m in _STEP.finditer(path.removesuffix(".value")))
@@ -74,19 +78,20 @@ def _views(leaves: dict[str, Any], copy: bool | None) -> dict[str, _View]:
             raise InvalidTensorError(f"Cannot copy {name!r}: it is sparse, or on the meta device.")
     others = {name: leaf for name, leaf in leaves.items() if name not in own}
     target = target_of(TORCH.variant(keeps_own=False, secures_loans=False))
-    return own | target.hand_off(others, Placer(_place), copy, False, "K", "check", None)
+    own.update(target.hand_off(others, Placer(_place), copy, False, "K", "check", None))
+    return own
 
 
 def _identity(tensor: torch.Tensor) -> Hashable:
     """Equal for tensors that are the same elements."""
-    if tensor.is_xla or tensor.numel() == 0:
+    if _is_lazy(tensor) or tensor.numel() == 0:
         return id(tensor)
     flags = tensor.is_conj(), tensor.is_neg()
     return tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride(), flags
 
 
 def _extent(tensor: torch.Tensor) -> tuple[int, int]:
-    if tensor.is_xla or tensor.numel() == 0:
+    if _is_lazy(tensor) or tensor.numel() == 0:
         return 0, 0
     last = sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
     return tensor.data_ptr(), tensor.data_ptr() + (last + 1) * tensor.itemsize
@@ -113,7 +118,7 @@ def _pairs(into: _View, source: _View) -> Iterator[tuple[torch.Tensor, torch.Ten
 
 def _check_writable(name: str, leaf: Any) -> None:
     if isinstance(leaf, torch.Tensor) and frameworks.owner_of(leaf) is TORCH:
-        is_writable = leaf.is_xla or leaf.numel() == 0 or is_wrapper(type(leaf))
+        is_writable = _is_lazy(leaf) or leaf.numel() == 0 or is_wrapper(type(leaf))
         is_writable = is_writable or all(
             s or n == 1 for n, s in zip(leaf.shape, leaf.stride(), strict=True)
         )
@@ -124,8 +129,8 @@ def _check_writable(name: str, leaf: Any) -> None:
         )
     if not is_writable:
         raise InvalidTensorError(
-            f"Cannot copy into {name!r}: it is immutable or read-only, or repeats its elements. Pass "
-            "a torch module, or tensors that can be written."
+            f"Cannot copy into {name!r}: it is immutable or read-only, or repeats its elements. "
+            "Pass a torch module, or tensors that can be written."
         )
 
 
@@ -138,7 +143,7 @@ def _check_cast(name: str, target: torch.Tensor, values: torch.Tensor) -> None:
             f"Cannot copy {name!r}: a cast from {dtype_name(values.dtype)} to {dtype} would drop "
             "part of each value. Cast it first."
         )
-    if values.is_xla:
+    if _is_lazy(values):
         values = values.cpu()
     if target.is_floating_point() and not values.is_floating_point():
         values = values.double()
@@ -183,11 +188,11 @@ def _apart(
     reach = list(itertools.accumulate((end for _, end in written), max))
 
     def is_at_risk(target: torch.Tensor, values: torch.Tensor) -> bool:
-        if target.is_xla and not values.is_xla:  # torch_xla may read it much later.
+        if _is_lazy(target) and not _is_lazy(values):  # torch_xla may read it much later.
             return True
         begin, end = _extent(values)
         before = bisect.bisect_left(written, (end, 0))
-        return values.is_xla or (before > 0 and reach[before - 1] > begin)
+        return _is_lazy(values) or (before > 0 and reach[before - 1] > begin)
 
     return [(t, values.clone() if is_at_risk(t, values) else values) for t, values in pairs]
 

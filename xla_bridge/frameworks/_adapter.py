@@ -101,7 +101,7 @@ class Adapter:
         """Computes the pending sources of a tree, all at once."""
 
     def find_aliases(self, sources: Sequence[Source]) -> None:
-        """Sets `shares_a_buffer` on a tree's donated sources, where retiring one affects another."""
+        """Sets `shares_a_buffer` on the donated sources of which retiring one affects another."""
 
     def claim(self, sources: Sequence[Source]) -> None:
         """Takes the donated sources of a tree from their aliases and pending readers.

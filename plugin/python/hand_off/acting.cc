@@ -79,7 +79,7 @@ void HandOff::Claim() {
     if (is_shared && !leaf.source->Claim())
       claimed.append(leaf.source->Hooks());
   }
-  if (claimed.size() == 0) return;
+  if (claimed.empty()) return;
   CallHook(target_.hooks, "claim", claimed);
   for (const auto& source : sources_) source->Refresh();
   for (Step& step : steps_) {

@@ -122,7 +122,7 @@ class Execution:
     def _way(self) -> tuple[Callable[[Tensors], Tensors], int, bool]:
         """What to run, how many operands that takes, and whether it needs autograd on."""
         operation, function = self.operation, self.operation.call.function
-        run = self._run_with_state if self.is_stateful else self._run
+        run: Callable[[Tensors], Tensors] = self._run_with_state if self.is_stateful else self._run
         if operation is operation.call and not self.taped:
             run = function.directly(operation.inputs) or run
         return run, len(operation.inputs) - self.hidden, function.traits.needs_grad

@@ -310,7 +310,7 @@ def _are_not_transposes(
 
     here, there = terms(cotangents, pushed), terms(pulled, tangents)
     tolerance = 1e-3 if all(t.dtype.itemsize > 2 for t in (*cotangents, *tangents)) else 0.1
-    return (here.sum() - there.sum()).abs() > tolerance * (here.norm() + there.norm())
+    return torch.gt((here.sum() - there.sum()).abs(), tolerance * (here.norm() + there.norm()))
 
 
 class Jvp(Derivative):
@@ -382,7 +382,7 @@ class Batched(Operation):
     """
 
     def __init__(self, parent: Operation, mapped: tuple[bool, ...], size: int) -> None:
-        def stacked(each: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
+        def stacked(each: jax.ShapeDtypeStruct) -> Any:
             return each.update(shape=(size, *each.shape))
 
         inputs = [stacked(x) if m else x for x, m in zip(parent.inputs, mapped, strict=True)]

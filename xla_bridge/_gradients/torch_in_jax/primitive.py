@@ -76,7 +76,7 @@ def _effects() -> Any:
         return jax.make_jaxpr(lambda: jax.debug.callback(lambda: None))().effects
 
 
-@_primitive.def_effectful_abstract_eval
+@_primitive.def_effectful_abstract_eval  # type: ignore[untyped-decorator]
 def _abstract_eval(first: Any, *_: Any, execution: Execution) -> tuple[list[Any], Any]:
     whole = first.sharding.update(spec=jax.P())
     avals = [
@@ -86,7 +86,7 @@ def _abstract_eval(first: Any, *_: Any, execution: Execution) -> tuple[list[Any]
     return avals, _effects() if execution.is_stateful else frozenset()
 
 
-@_primitive.def_impl
+@_primitive.def_impl  # type: ignore[untyped-decorator]
 def _run_eagerly(*operands: Any, execution: Execution) -> Any:
     def compiled() -> Any:
         awaited = execution.but(is_awaited=True)

@@ -49,7 +49,8 @@ class _Sequence:
             if seeding is not self._seeding:
                 self._seeding, self._count = seeding, 0
             self._count += 1
-            return np.random.SeedSequence([torch.initial_seed(), self._count]).generate_state(2)
+            seeds = np.random.SeedSequence([torch.initial_seed(), self._count])
+            return np.asarray(seeds.generate_state(2), np.uint32)
 
 
 in_sequence = _Sequence()

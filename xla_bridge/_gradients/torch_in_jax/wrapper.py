@@ -38,9 +38,12 @@ def _register_named_results() -> None:
         keys = map(jax.tree_util.GetAttrKey, result.__match_args__)
         return list(zip(keys, result, strict=True)), None
 
+    def rebuild(cls: Any, _: None, fields: Any) -> Any:
+        return cls(fields)
+
     for cls in torch.return_types.all_return_types:
         with contextlib.suppress(ValueError):  # The program has registered it itself.
-            jax.tree_util.register_pytree_with_keys(cls, flatten, lambda _, xs, cls=cls: cls(xs))
+            jax.tree_util.register_pytree_with_keys(cls, flatten, functools.partial(rebuild, cls))
 
 
 class WrappedTorch(Generic[_Result]):
@@ -110,8 +113,11 @@ class WrappedTorch(Generic[_Result]):
             paths = (("args", "kwargs")[int(path[1])] + path[3:] for path in frame.paths())
             return [*(f"{'params' if n in params else 'state'}[{n!r}]" for n in named), *paths]
 
+        def subject(index: int) -> str:
+            return subjects()[index]
+
         arrays = [
-            each if _is_plain(each) else _checked(each, lambda i=i: subjects()[i])
+            each if _is_plain(each) else _checked(each, functools.partial(subject, i))
             for i, each in enumerate((*named.values(), *arrays))
         ]
         shapes = tuple((array.shape, array.dtype) for array in arrays)

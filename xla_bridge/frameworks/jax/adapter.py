@@ -89,8 +89,8 @@ class Jax(Adapter):
     def find_aliases(self, sources: Sequence[Source]) -> None:
         # Leaves on one device that share their buffer are tied, and so count as one.
         holders: dict[int, dict[Hashable, list[JaxSource]]] = {}
-        for source in sources:
-            for buffer in buffers_of(source) if isinstance(source, JaxSource) else ():
+        for source in (each for each in sources if isinstance(each, JaxSource)):
+            for buffer in buffers_of(source):
                 tie = id(source) if source.parts() else buffer.info.device
                 holders.setdefault(buffer.info.address, {}).setdefault(tie, []).append(source)
         for address, ties in holders.items():
@@ -187,7 +187,8 @@ class Jax(Adapter):
         if not isinstance(moved := _core.find_moved_out(info), moves.Moved):
             return None
         sharding = moved.array.sharding
-        if devices.locate(*sharding.device_set, sharding.memory_kind) != (info.device, self.kind):
+        (device,) = sharding.device_set
+        if devices.locate(device, sharding.memory_kind) != (info.device, self.kind):
             return None
         if not _core.host_can_read(info.device):
             compute = self.work_stream(info.device)

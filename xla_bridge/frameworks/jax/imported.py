@@ -21,7 +21,7 @@ _STOCK_IMPORT = private.stock_from_dlpack.__code__.co_filename
 
 
 def _was_made_by_stock(array: Any) -> bool:
-    frames = array.traceback.raw_frames()[0] if getattr(array, "traceback", None) else ()
+    frames = array.traceback.raw_frames()[0] if getattr(array, "traceback", None) else []
     return bool(frames) and frames[0].co_filename == _STOCK_IMPORT
 
 

@@ -283,7 +283,7 @@ def _put(extension: Any, host: Any, sharding: jax.sharding.Sharding) -> Any:
             _aval(host.shape, host.dtype),
             sharding,
             [host],
-            [sharding._internal_device_list[0]],  # type: ignore[attr-defined]
+            [sharding._internal_device_list[0]],
             True,  # committed
             True,  # force_copy
             extension.HostBufferSemantics.IMMUTABLE_ONLY_DURING_CALL,
@@ -310,7 +310,8 @@ def copy_in(host: Any, sharding: jax.sharding.Sharding) -> Any:
         jaxlib().collect_garbage()
         return array
     # device_put reads and holds its argument after it returns, and may alias it on a CPU.
-    host, device = host.copy(), next(iter(sharding.device_set))
+    host = host.copy()
+    device: Any = next(iter(sharding.device_set))
     with eagerly():
         array = jax.device_put(host, sharding)
         if device.platform == "cpu" and array.unsafe_buffer_pointer() == host.ctypes.data:

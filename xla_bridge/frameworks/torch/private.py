@@ -56,7 +56,7 @@ def move_to_own_memory(storage: torch.UntypedStorage) -> None:
     if _swap_data_ptr is None:
         storage.share_memory_()  # It costs a file descriptor.
     else:
-        _swap_data_ptr(storage, storage.clone())  # type: ignore[no-untyped-call]
+        _swap_data_ptr(storage, storage.clone())
 
 
 def version(tensor: torch.Tensor) -> int | None:

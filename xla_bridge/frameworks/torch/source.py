@@ -121,7 +121,7 @@ class TorchSource(Source):
         copy = torch.empty(tensor.shape, dtype=DTYPES[dtype], device=tensor.device)
         return TorchSource(self.adapter, copy.copy_(tensor))
 
-    def alias(self) -> torch.Tensor:
+    def alias(self) -> Any:
         return self.value.detach()
 
     def version(self) -> int | None:

@@ -76,19 +76,20 @@ def hold_in_place(tensor: torch.Tensor) -> None:
 
 
 def _share_unless_lent(reference: weakref.ref[Any], name: str) -> Any:
-    storage = reference()
+    storage: Any = reference()
     info = _core.TensorInfo(storage.data_ptr(), HOST, "uint8", [storage.nbytes()])
     if any(entry.ownership == "loan" for entry in _core.find_in_ledger(info)):
         raise LoanError(
             "Cannot move a tensor to shared memory while it is on loan, as that would free the "
-            "memory under its borrower. Call share_memory_() before the hand-off, or pass copy=True."
+            "memory under its borrower. Call share_memory_() before the hand-off, or pass "
+            "copy=True."
         )
     return getattr(type(storage), name)(storage)
 
 
 def empty_out(tensor: torch.Tensor) -> None:
     """Retires a tensor. A stock DLPack view holds only the tensor, so its storage is kept."""
-    if not tensor.is_xla and private.may_be_held_natively(tensor):
+    if tensor.device.type != "xla" and private.may_be_held_natively(tensor):
         vars(tensor).setdefault(_FORMER_STORAGE, []).append(tensor.untyped_storage())
     with torch.inference_mode(tensor.is_inference()), torch.no_grad():
-        tensor.set_()
+        tensor.set_()  # type: ignore[call-overload]

@@ -90,7 +90,8 @@ class XlaSource(Source):
     @functools.cached_property
     def _parts(self) -> list[SourceShard]:
         sharded = xs.wrap_if_sharded(self.tensor)
-        if not isinstance(sharded, xs.XLAShardedTensor):
+        # The shards of a complex128 tensor cannot be downloaded in the way that `_download` needs.
+        if not isinstance(sharded, xs.XLAShardedTensor) or self.info.dtype == "complex128":
             return []
         shape = self.info.shape
         whole = (slice(None),) * len(shape)

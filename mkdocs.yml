@@ -1,0 +1,40 @@
+# Built by ./dev docs, which first gathers the pages in docs_dir.
+site_name: xla-bridge
+docs_dir: build/manual
+site_dir: build/site
+use_directory_urls: false
+theme:
+  name: readthedocs
+  highlightjs: false
+validation:
+  omitted_files: warn
+  unrecognized_links: warn
+  anchors: warn
+not_in_nav: /tests/
+nav:
+  - README.md
+  - docs/recipes.md
+  - docs/ownership.md
+  - docs/migrating.md
+  - docs/pipelines.md
+  - docs/devices.md
+  - docs/sharding.md
+  - docs/gradients.md
+  - docs/wrap_jax.md
+  - docs/frameworks.md
+  - docs/pjrt.md
+  - docs/api.md
+  - reference.md
+  - docs/performance.md
+  - docs/architecture.md
+  - docs/contributing.md
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          paths: [.]
+          options:
+            allow_inspection: false
+            show_root_heading: true
+            show_source: false
