@@ -1,5 +1,7 @@
 """Writes into existing tensors, each held against `load_state_dict` or NumPy."""
 
+import dataclasses
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -113,3 +115,47 @@ def test_sources_that_overlap_their_destinations():
     assert_holds(a, -ramp(64))
     assert_holds(b, ramp(64)[::-1])
     assert_holds(square, ramp(64, 64).T)
+
+
+def test_module_whose_state_dict_has_copies_is_written_itself():
+    def halve(module, state, prefix, _):
+        state["weight"] = state["weight"].half()
+
+    layer = torch.nn.Linear(2, 2, bias=False)
+    layer.register_state_dict_post_hook(halve)
+    xb.copy_into(layer, {"weight": jnp.full((2, 2), 7.0)})
+    assert layer.weight.tolist() == [[7, 7], [7, 7]]
+
+
+@packages.needs("tensordict")
+def test_container_that_hands_out_copies_is_refused():
+    import tensordict
+
+    stack = tensordict.lazy_stack([tensordict.TensorDict(a=torch.zeros(2)) for _ in range(2)])
+    with pytest.raises(xb.InvalidTensorError, match=r"'a'.*would be lost"):
+        xb.copy_into(stack, {"a": jnp.ones((2, 2))})
+
+
+@dataclasses.dataclass
+class Holder:
+    tensor: torch.Tensor
+
+
+@pytest.mark.parametrize(
+    ("destination", "source", "message"),
+    [
+        (Holder(torch.zeros(2)), Holder(torch.ones(2)), r"Holder at tree\['b'\]"),
+        (0.001, 0.5, "'b': it is a Python number"),
+        (np.zeros(2)[::-1], np.ones(2), "'b': torch cannot view"),
+    ],
+)
+def test_leaf_that_cannot_be_written_is_refused_before_any_write(destination, source, message):
+    sibling = torch.zeros(2)
+    with pytest.raises(xb.InvalidTensorError, match=message):
+        xb.copy_into({"a": sibling, "b": destination}, {"a": torch.ones(2), "b": source})
+    assert not sibling.any()
+
+
+def test_lax_copy_that_matches_nothing_warns():
+    with pytest.warns(UserWarning, match=r"such as 'params\.bias'"):
+        xb.copy_into(torch.nn.Linear(2, 2), {"params": {"bias": jnp.ones(2)}}, strict=False)

@@ -112,3 +112,16 @@ def test_names_in_any_letter_case_and_modules():
     assert [type(xb.convert(jnp.ones(2), to)) for to in (torch, np)] == [torch.Tensor, np.ndarray]
     assert isinstance(xb.convert(VALUES, jnp), jax.Array)
     assert xb.map_device("Cpu", "Torch") == torch.device("cpu")
+
+
+def test_spec_with_more_axes_than_a_leaf_says_so():
+    sharding = jax.NamedSharding(jax.sharding.Mesh(jax.devices()[:2], "a"), jax.P(None, "a"))
+    with pytest.raises(xb.ShardingError, match=r"'bias'.*fewer axes"):
+        xb.to_jax({"bias": torch.ones(4)}, device=sharding)
+
+
+def test_memory_that_only_passed_through_torch_is_not_on_loan_to_it():
+    sharding = jax.NamedSharding(jax.sharding.Mesh(jax.devices()[:2], "a"), jax.P("a"))
+    gathered = xb.to_torch(jax.device_put(jnp.zeros(1 << 16), sharding), donate=True)
+    (blocker,) = xb.donation_blockers(xb.to_jax(gathered, device=sharding, donate=True))
+    assert "moved from torch" in blocker.reason

@@ -10,7 +10,7 @@ from xla_bridge._api.hand_offs import Narrow
 from xla_bridge._errors import NotATensorError
 from xla_bridge._hand_off import moves, trees
 from xla_bridge._hand_off.targets import make_target, target_of
-from xla_bridge._hand_off.uncompiled import breaks_graph
+from xla_bridge._hand_off.uncompiled import breaks_graph, hand_off
 from xla_bridge.frameworks._dlpack import Device, device_caches
 from xla_bridge.frameworks._exports import Export, ExportedTensors, Exports, LaterConsumers
 
@@ -152,11 +152,11 @@ def import_to_jax(x: Any, device: Any, copy: bool | None, narrow: Narrow) -> Any
     check_tensor(x)
     target = _stock_like_jax()
     if device is None:
-        return target.hand_off(x, None, copy, False, "K", narrow, None)
+        return hand_off(target, x, None, copy, False, "K", narrow, None)
     from xla_bridge.frameworks.jax import stock
 
     return stock.import_to(
-        device, lambda to: target.hand_off(x, to, copy, False, "K", narrow, None)
+        device, lambda to: hand_off(target, x, to, copy, False, "K", narrow, None)
     )
 
 
@@ -203,7 +203,7 @@ def to_dlpack(
     check_tensor(x)
     if donate:
         return moves.run(target, x, dl_device, copy, donate)
-    return target.hand_off(x, dl_device, copy, donate, "K", "check", None)
+    return hand_off(target, x, dl_device, copy, donate, "K", "check", None)
 
 
 @breaks_graph
@@ -217,4 +217,4 @@ def export(x: Any, *, copy: bool | None = None, donate: bool = False) -> Tensor:
     if donate:
         tensor: Tensor = moves.run(target, x, None, copy, donate, then=_tensor_of)
         return tensor
-    return _tensor_of(target.hand_off(x, None, copy, donate, "K", "check", None))
+    return _tensor_of(hand_off(target, x, None, copy, donate, "K", "check", None))

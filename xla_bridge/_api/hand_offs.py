@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Literal
 from xla_bridge._api.typing import Gives
 from xla_bridge._hand_off import moves
 from xla_bridge._hand_off.targets import TARGETS, uncommitted_jax
-from xla_bridge._hand_off.uncompiled import breaks_graph
+from xla_bridge._hand_off.uncompiled import breaks_graph, hand_off
 
 if TYPE_CHECKING:
     import jax  # noqa: F401
@@ -65,7 +65,7 @@ def to_jax(
     target = TARGETS["jax"] if committed else uncommitted_jax()
     if donate:
         return moves.run(target, tree, device, copy, donate, order, narrow, dtype)
-    return target.hand_off(tree, device, copy, donate, order, narrow, None, dtype)
+    return hand_off(target, tree, device, copy, donate, order, narrow, None, dtype)
 
 
 @Gives["torch.Tensor"]()
@@ -87,7 +87,7 @@ def to_torch(
     """
     if donate:
         return moves.run(TARGETS["torch"], tree, device, copy, donate, "K", "check", dtype)
-    return TARGETS["torch"].hand_off(tree, device, copy, donate, "K", "check", None, dtype)
+    return hand_off(TARGETS["torch"], tree, device, copy, donate, "K", "check", None, dtype)
 
 
 @Gives["torch.Tensor"]()
@@ -109,7 +109,7 @@ def to_torch_xla(
     """
     if donate:
         return moves.run(TARGETS["torch_xla"], tree, device, copy, donate, "K", "check", dtype)
-    return TARGETS["torch_xla"].hand_off(tree, device, copy, donate, "K", "check", None, dtype)
+    return hand_off(TARGETS["torch_xla"], tree, device, copy, donate, "K", "check", None, dtype)
 
 
 @Gives["npt.NDArray[Any]"]()
@@ -125,7 +125,7 @@ def to_numpy(
     """
     if donate:
         return moves.run(TARGETS["numpy"], tree, None, copy, donate, "K", "check", dtype)
-    return TARGETS["numpy"].hand_off(tree, None, copy, donate, "K", "check", None, dtype)
+    return hand_off(TARGETS["numpy"], tree, None, copy, donate, "K", "check", None, dtype)
 
 
 @breaks_graph
@@ -146,4 +146,4 @@ def convert(
     """
     if donate:
         return moves.run(TARGETS[to], tree, device, copy, donate, order, narrow, dtype)
-    return TARGETS[to].hand_off(tree, device, copy, donate, order, narrow, None, dtype)
+    return hand_off(TARGETS[to], tree, device, copy, donate, order, narrow, None, dtype)

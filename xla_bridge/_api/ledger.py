@@ -46,6 +46,8 @@ def stats() -> Stats:
 
 def _reason(entry: _core.LedgerEntry, *, on_cpu: bool) -> str | None:
     if entry.borrower != "jax":
+        if entry.ownership != "loan":  # The memory passed through that framework on its way here.
+            return None
         outcome = "copies it" if on_cpu else "raises"
         return f"it is on loan to {entry.borrower}, so donating it {outcome}; drop that view first"
     if not on_cpu:  # A GPU reuses foreign memory in place, unless a guard is in the way.

@@ -30,7 +30,8 @@ def _parts(value: Any) -> list[Any]:
     return [*getattr(value, "__dict__", {}).values(), *(getattr(value, n, None) for n in slots)]
 
 
-def _hides_a_tensor(value: Any) -> bool:
+def hides_a_tensor(value: Any) -> bool:
+    """Whether a leaf that is no tensor holds one."""
     # A PRNG key, a tracer and a tensor of strings are meant to pass through.
     if hasattr(type(value), "dtype"):
         return False
@@ -56,7 +57,7 @@ def _warning(path: str, value: Any) -> str:
 
 def _hiders(tree: Any) -> Iterator[tuple[str, Any]]:
     flat = trees.flatten(tree)
-    found = [(i, leaf) for i, leaf in enumerate(flat.leaves()) if _hides_a_tensor(leaf)]
+    found = [(i, leaf) for i, leaf in enumerate(flat.leaves()) if hides_a_tensor(leaf)]
     paths = flat.paths() if found else []
     return ((paths[i], leaf) for i, leaf in found)
 
@@ -76,7 +77,7 @@ def caller() -> tuple[types.FrameType, int]:
 
 def warn(passed_over: list[Any], tree: Any) -> None:
     """Warns, once for each type, of those leaves of `tree` that hide tensors."""
-    if any(type(leaf) not in _reported and _hides_a_tensor(leaf) for leaf in passed_over):
+    if any(type(leaf) not in _reported and hides_a_tensor(leaf) for leaf in passed_over):
         for path, leaf in _hiders(tree):
             if type(leaf) not in _reported:
                 warnings.warn(_warning(path, leaf), stacklevel=caller()[1])

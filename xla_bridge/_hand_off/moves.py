@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from xla_bridge import _core
+from xla_bridge._hand_off.uncompiled import hand_off
 from xla_bridge.frameworks._source import Source
 
 
@@ -27,7 +28,7 @@ def run(
     """
     kept: list[Any] = []
     try:
-        result = target.hand_off(tree, device, copy, donate, order, narrow, kept, dtype)
+        result = hand_off(target, tree, device, copy, donate, order, narrow, kept, dtype)
         return result if then is None else then(result)
     except BaseException as error:
         if kept and donate:

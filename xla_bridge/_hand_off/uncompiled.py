@@ -7,9 +7,13 @@ import sys
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+from xla_bridge import _core
 from xla_bridge.frameworks._dlpack import PRIVATE_APIS
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
+
+# For code that the compiler may trace: torch 2.13's calls a nanobind method without its `self`.
+hand_off = _core.Target.hand_off
 
 
 def uncompiled(function: _Function) -> _Function:

@@ -7,14 +7,15 @@ import itertools
 import math
 import numbers
 import re
+import warnings
 from collections.abc import Hashable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import torch
 
 from xla_bridge import _core, frameworks
-from xla_bridge._errors import InvalidTensorError, NarrowingError, ShardingError
-from xla_bridge._hand_off import trees
+from xla_bridge._errors import CopyRequiredError, InvalidTensorError, NarrowingError, ShardingError
+from xla_bridge._hand_off import hidden_tensors, trees
 from xla_bridge._hand_off.placement import Placer
 from xla_bridge._hand_off.targets import target_of
 from xla_bridge.frameworks._adapter import Placement, TargetShard
@@ -44,16 +45,34 @@ def _name(path: str) -> str:
     return ".".join(m[3] or m[2] for m in _STEP.finditer(path.removesuffix(".value")))
 
 
+def _state(module: torch.nn.Module, role: str) -> dict[str, Any]:
+    state: dict[str, Any] = module.state_dict(keep_vars=True)
+    if role == "source":
+        return state
+    # A hook may have put a copy there, such as one in half precision.
+    own = itertools.chain(
+        module.named_parameters(remove_duplicate=False),
+        module.named_buffers(remove_duplicate=False),
+    )
+    return state | {name: tensor for name, tensor in own if name in state}
+
+
 def _leaves(tree: Any, role: str) -> dict[str, Any]:
     """Returns every leaf by its name. A module inside the tree counts as its `state_dict`."""
     found: dict[str, Any] = {}
     flat = trees.flatten(tree)
     for path, leaf in zip(flat.paths(), flat.leaves(), strict=True):
-        inner = leaf.state_dict(keep_vars=True) if isinstance(leaf, torch.nn.Module) else {"": leaf}
+        inner = _state(leaf, role) if isinstance(leaf, torch.nn.Module) else {"": leaf}
         for key, value in inner.items():
-            if (name := ".".join(filter(None, (_name(path), key)))) in found:
+            if (name := ".".join(filter(None, (_name(path), key))) or "tensor") in found:
                 raise InvalidTensorError(
                     f"Cannot copy: two leaves of the {role} are named {name!r}."
+                )
+            if not frameworks.is_tensor(value) and hidden_tensors.hides_a_tensor(value):
+                raise InvalidTensorError(
+                    f"Cannot copy: the {role} has a {type(value).__name__} at tree{path}, which is "
+                    "not a pytree. Register its class with jax.tree_util, or pass its tensors in "
+                    "a dict."
                 )
             found[name] = value
     return found
@@ -130,8 +149,35 @@ def _check_writable(name: str, leaf: Any) -> None:
     if not is_writable:
         raise InvalidTensorError(
             f"Cannot copy into {name!r}: it is immutable or read-only, or repeats its elements. "
-            "Pass a torch module, or tensors that can be written."
+            "Pass tensors that can be written in place, which those of JAX and torchax cannot."
         )
+
+
+def _check_reached(name: str, leaf: Any, again: Any, value: Any) -> None:
+    """Refuses a write that the destination would not keep. `again` is from a second look at it."""
+    if isinstance(leaf, numbers.Number) and isinstance(value, numbers.Number) and leaf != value:
+        raise InvalidTensorError(
+            f"Cannot copy into {name!r}: it is a Python number, which cannot be written. Assign it "
+            "yourself, and leave it out of the source."
+        )
+    if leaf is again or not frameworks.is_tensor(leaf):
+        return
+    first, second = _writable_views({"first": leaf, "second": again}).values()
+    if [*map(_identity, first.blocks.values())] != [*map(_identity, second.blocks.values())]:
+        raise InvalidTensorError(
+            f"Cannot copy into {name!r}: its container makes a new tensor each time it is read, so "
+            "the write would be lost. Pass the tensors that it really holds."
+        )
+
+
+def _writable_views(targets: dict[str, Any]) -> dict[str, _View]:
+    try:
+        return _views(targets, copy=False)
+    except CopyRequiredError as error:
+        raise InvalidTensorError(
+            f"Cannot copy into {_name(vars(error)['_path'])!r}: torch cannot view its memory, as "
+            "with negative strides. Pass a plain array."
+        ) from error
 
 
 def _check_cast(name: str, target: torch.Tensor, values: torch.Tensor) -> None:
@@ -177,6 +223,12 @@ def _match(into: dict[str, _View], given: Iterable[str], *, strict: bool) -> lis
             f"Cannot copy: the source lacks {missing or 'nothing'}, and the destination lacks "
             f"{unexpected or 'nothing'}. Rename the leaves, or pass strict=False."
         )
+    if unexpected and len(unexpected) == len(names):
+        warnings.warn(
+            f"Nothing is copied: the destination has none of the source's leaves, such as "
+            f"{unexpected[0]!r}.",
+            stacklevel=hidden_tensors.caller()[1],
+        )
     return [matched for tie in ties.values() if (matched := [n for n in tie if n in names])]
 
 
@@ -198,26 +250,26 @@ def _apart(
 
 
 def copy_into(destination: Any, source: Any, *, strict: bool) -> None:
-    targets = {
-        n: leaf
-        for n, leaf in _leaves(destination, "destination").items()
-        if frameworks.is_tensor(leaf)
-    }
+    leaves, again = (_leaves(destination, "destination") for _ in range(2))
+    values = _leaves(source, "source")
+    targets = {name: leaf for name, leaf in leaves.items() if frameworks.is_tensor(leaf)}
     for name, leaf in targets.items():
         _check_writable(name, leaf)
     given = {
         name: leaf if frameworks.is_tensor(leaf) else torch.as_tensor(leaf, device="cpu")
-        for name, leaf in _leaves(source, "source").items()
+        for name, leaf in values.items()
         if frameworks.is_tensor(leaf) or (name in targets and isinstance(leaf, numbers.Number))
     }
     with _core.KeepCurrentDevice(), torch.no_grad():
-        into = _views(targets, copy=False)
+        into = _writable_views(targets)
+        for name in (name for name in leaves if name in values):
+            _check_reached(name, leaves[name], again[name], values[name])
         ties = _match(into, given, strict=strict)
         sources = _views({name: given[name] for tie in ties for name in tie}, copy=None)
         pairs = [pair for tie in ties for pair in _checked_pairs(tie, into[tie[0]], sources)]
-        for target, values in _apart(pairs):
+        for target, value in _apart(pairs):
             with torch.inference_mode(target.is_inference()), torch.no_grad():
-                target.copy_(values)
+                target.copy_(value)
     # A write to the local tensor of a DTensor does not count as one to the whole.
     written = (targets[tie[0]] for tie in ties)
     torch.autograd.graph.increment_version(

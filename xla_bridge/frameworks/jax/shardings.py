@@ -29,6 +29,11 @@ class ShardPlace(NamedTuple):
 @functools.lru_cache(maxsize=1024)
 def places_of(sharding: jax.sharding.Sharding, shape: tuple[int, ...]) -> tuple[ShardPlace, ...]:
     """Returns this process's shards of an array, in the order of its `addressable_shards`."""
+    if any(tuple(getattr(sharding, "spec", ()))[len(shape) :]):
+        raise ShardingError(
+            f"its shape {shape} has fewer axes than {sharding} splits. Pass a tree of shardings, "
+            "with one that fits this leaf"
+        )
     try:
         sharding.shard_shape(shape)
         indexes = sharding.addressable_devices_indices_map(shape)

@@ -9,3 +9,6 @@ import sys
 if _skip := getattr(sys.modules.get("torch._dynamo.trace_rules"), "add", None):
     _skip("jax")
     _skip("jaxlib")
+    # After breaking the graph at a hand-off, the compiler would try the hand-off's own frame.
+    _skip("xla_bridge._api.dlpack")
+    _skip("xla_bridge._api.hand_offs")
