@@ -29,12 +29,15 @@ def _cast() -> Case:
             )
         },
         target=3,
+        floor=lambda: xb.to_numpy([leaf.T for leaf in tree.values()], dtype=jnp.bfloat16),
     )
 
 
 def _sync() -> Case:
     model = torch.nn.Sequential(*(torch.nn.Linear(2048, 2048) for _ in range(4)))
     params = xb.to_jax(dict(model.state_dict()), device=ROWS, copy=True)
+
+    pairs = [(tensor, tensor.clone()) for tensor in model.state_dict().values()]
 
     def by_gathering() -> None:
         gathered = jax.device_put(params, jax.devices("cpu")[0])
@@ -45,6 +48,7 @@ def _sync() -> Case:
         lambda: xb.copy_into(model, params),
         {"load_state_dict of a gather": by_gathering},
         target=2,
+        floor=lambda: [a.copy_(b) for a, b in pairs],
     )
 
 

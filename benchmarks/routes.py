@@ -93,6 +93,7 @@ def _rl_step(copy: bool | None) -> Case:
                 array_conversion(arrays, in_torch),
             )
         },
+        floor=(lambda: [t.clone() for t in 2 * [*tensors.values()]]) if copy else None,
     )
 
 

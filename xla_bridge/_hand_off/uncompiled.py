@@ -43,6 +43,8 @@ def breaks_graph(function: _Function) -> _Function:
     A torch that ignores the attribute breaks the graph at the executor instead.
     """
     untraced = uncompiled(function)
+    if not PRIVATE_APIS:
+        return untraced
 
     def stand_in(*args: Any, **kwargs: Any) -> Any:
         # The compiler runs an import rather than tracing it.
@@ -50,6 +52,5 @@ def breaks_graph(function: _Function) -> _Function:
 
         return untraced(*args, **kwargs)
 
-    if PRIVATE_APIS:
-        function._torchdynamo_inline = stand_in  # type: ignore[attr-defined]
+    function._torchdynamo_inline = stand_in  # type: ignore[attr-defined]
     return function
