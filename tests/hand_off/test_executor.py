@@ -13,7 +13,7 @@ import pytest
 import torch
 
 import xla_bridge as xb
-from tests import capsules
+from tests import capsules, processes
 from tests.tensors import FRAMEWORKS, aligned, assert_holds, make, ramp
 from xla_bridge import _core
 
@@ -34,6 +34,17 @@ def hooks_called(call, make_argument):
     finally:
         sys.setprofile(None)
     return called - {"xla_bridge._hand_off.moves.run"}
+
+
+@pytest.mark.private_api
+@pytest.mark.end_to_end
+def test_program_that_calls_only_from_dlpack_needs_no_hook():
+    processes.run_code("""
+        import torch, xla_bridge as xb
+        from tests.hand_off.test_executor import hooks_called
+        assert not hooks_called(xb.from_dlpack, lambda: torch.ones(64))
+        assert not hooks_called(xb.from_dlpack, lambda: torch.to_dlpack(torch.ones(64)))
+    """)
 
 
 PLAIN = {

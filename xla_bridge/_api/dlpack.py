@@ -116,11 +116,14 @@ Tensor.__dlpack_c_exchange_api__ = _core.exchange_api(  # type: ignore[attr-defi
 
 
 def check_tensor(x: Any) -> None:
-    if not trees.TYPES.has_type_of(x) and frameworks.owner_of(x) is None:
+    if trees.TYPES.has_type_of(x):
+        return
+    if frameworks.owner_of(x) is None:
         raise NotATensorError(
             f"Expected a DLPack capsule, or an object with __dlpack__ and __dlpack_device__ "
             f"methods, got {type(x).__name__}."
         )
+    trees.open_node(x)  # From now on the executor knows the type, and needs no hook for it.
 
 
 @functools.cache

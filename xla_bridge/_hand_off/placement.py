@@ -23,8 +23,8 @@ class Placer:
 def place(target: Adapter, source: Source, device: Any, request: _core.Request) -> Placement:
     if isinstance(device, Placer):
         return device.place(source)
-    if (spread := target.arrange(source, device, request)) is not None:
-        return spread
+    if (arranged := target.arrange(source, device, request)) is not None:
+        return arranged
     info = source.info
     wanted = None if device is None else device_argument.resolve(device, target, info.device)
     if wanted is None and target.is_home_of(source):

@@ -22,9 +22,9 @@ void BindTrees(nb::module_& m) {
       .def(
           "has_type_of",
           [](const TypeTable& self, nb::handle object) {
-            return PyCapsule_CheckExact(object.ptr())
-                       ? IsDLPackCapsule(object)
-                       : self.Find(object) != nullptr;
+            return self.Find(object) != nullptr &&
+                   (!PyCapsule_CheckExact(object.ptr()) ||
+                    IsDLPackCapsule(object));
           },
           "object"_a.none());
   nb::class_<Tree>(m, "Tree")

@@ -21,6 +21,17 @@ bool IsShared(nb::handle storage) {
   return IsTrue(storage.attr(name)());
 }
 
+uintptr_t AddressOf(nb::handle storage) {
+  static const nb::handle name = Interned("data_ptr");
+  return nb::cast<uintptr_t>(storage.attr(name)());
+}
+
+// The address of torch's C++ object, by which its uses are counted.
+nb::object ImplementationOf(nb::handle storage) {
+  static const nb::handle name = Interned("_cdata");
+  return storage.attr(name);
+}
+
 void Swap(nb::handle storage, nb::handle other) {
   static const nb::handle name = Interned("_swap_data_ptr_");
   storage.attr(name)(other);
@@ -33,6 +44,7 @@ struct StorageRecord::Allocation {
   // It owns the bytes if `is_swapped`, and otherwise views them. It is None
   // for a storage that has to keep its allocation.
   nb::object other;
+  nb::object implementation;
   bool is_swapped = false;
   int64_t loans = 0;
   int64_t uses_before = 0;  // Of the storage, when it was swapped.
@@ -111,9 +123,8 @@ nb::object TorchStorages::StorageOf(nb::handle tensor) {
 }
 
 ByteRange TorchStorages::BytesOf(nb::handle storage) {
-  static const nb::handle address_name = Interned("data_ptr");
   static const nb::handle size_name = Interned("nbytes");
-  const auto begin = nb::cast<uintptr_t>(storage.attr(address_name)());
+  const auto begin = AddressOf(storage);
   return {begin, begin + nb::cast<uintptr_t>(storage.attr(size_name)())};
 }
 
@@ -124,15 +135,15 @@ bool TorchStorages::IsTorchsAlone(nb::handle storage) {
   return record != nullptr && record->is_exclusive;
 }
 
-int64_t TorchStorages::UsesOf(nb::handle storage) const {
-  static const nb::handle name = Interned("_cdata");
-  return nb::cast<int64_t>(storage_use_count_(storage.attr(name)));
+int64_t TorchStorages::UsesOf(nb::handle implementation) const {
+  return nb::cast<int64_t>(storage_use_count_(implementation));
 }
 
 TorchStorages::References TorchStorages::Count(nb::handle storage,
                                                nb::handle tensor) const {
   static const nb::handle name = Interned("_use_count");
-  References counts{UsesOf(storage), Py_REFCNT(storage.ptr())};
+  References counts{UsesOf(ImplementationOf(storage)),
+                    Py_REFCNT(storage.ptr())};
   if (!tensor.is_none()) {
     counts[2] = nb::cast<int64_t>(tensor.attr(name)());
     counts[3] = Py_REFCNT(tensor.ptr());
@@ -164,9 +175,10 @@ Owner TorchStorages::Lend(nb::handle tensor, nb::handle storage,
       if (--allocation->loans > 0) return;
       std::shared_ptr<Allocation>& own = StorageRecord::Of(storage).allocation;
       if (own != allocation) return;
-      if (BytesOf(storage).begin != allocation->bytes.begin) {
+      if (AddressOf(storage) != allocation->bytes.begin) {
         own.reset();  // The storage has moved on, as `share_memory_` makes it.
-      } else if (storages->UsesOf(storage) <= allocation->uses_before) {
+      } else if (storages->UsesOf(allocation->implementation) <=
+                 allocation->uses_before) {
         // A new user may be a NumPy view, which `resize_` must not free either.
         Swap(storage, allocation->other);
         allocation->is_swapped = false;
@@ -182,14 +194,15 @@ Owner TorchStorages::Lend(nb::handle tensor, nb::handle storage,
     const bool can_swap = !view_of_.is_none() && !IsShared(storage) &&
                           !IsTrue(tensor.attr(is_pinned_name)());
     if (!can_swap) CallHook(support_, "hold_in_place", tensor);
-    own = std::make_shared<Allocation>(
-        Allocation{bytes, can_swap ? view_of_(bytes.begin, cpu_, bytes.size())
-                                   : nb::none()});
+    own = std::make_shared<Allocation>(Allocation{
+        bytes,
+        can_swap ? view_of_(bytes.begin, cpu_, bytes.size()) : nb::none(),
+        can_swap ? ImplementationOf(storage) : nb::none()});
   }
   if (own->other.is_none()) return OwnObject(nb::borrow(storage));
   auto loan = std::make_unique<Loan>(Loan{this, nb::borrow(storage), own});
   if (!own->is_swapped) {
-    own->uses_before = UsesOf(storage);
+    own->uses_before = UsesOf(own->implementation);
     Swap(storage, own->other);
     own->is_swapped = true;
   }

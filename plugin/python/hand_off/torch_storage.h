@@ -73,7 +73,7 @@ class TorchStorages {
   using References = std::array<int64_t, 4>;
   struct Watcher;
 
-  int64_t UsesOf(nanobind::handle storage) const;
+  int64_t UsesOf(nanobind::handle implementation) const;
   References Count(nanobind::handle storage, nanobind::handle tensor) const;
   nanobind::object NewWatcher(nanobind::handle tensor,
                               nanobind::handle storage) const;

@@ -15,7 +15,7 @@ from torch_xla.utils import dlpack
 from xla_bridge import _core
 from xla_bridge.frameworks._adapter import Adapter
 from xla_bridge.frameworks._blocks import block_of
-from xla_bridge.frameworks._dlpack import CPU, Access, relabel
+from xla_bridge.frameworks._dlpack import CPU, Access, device_caches, relabel
 from xla_bridge.frameworks._source import Source, SourceShard
 from xla_bridge.frameworks.torch import private as torch_private
 from xla_bridge.frameworks.torch import source as torch_source
@@ -27,13 +27,18 @@ COPIED_DTYPES = ("float8_e4m3fn", "float8_e5m2")
 _RECASTING_FLAGS = ("XLA_USE_BF16", "XLA_DOWNCAST_BF16", "XLA_USE_32BIT_LONG")
 
 
+@functools.cache
 def _can_export() -> bool:
+    """Outside SPMD mode. torch_xla too reads these flags only once."""
     on_cpu = next(iter(devices.by_name().values()))[0] == CPU
     # With these flags a buffer may have another dtype than its tensor.
     is_recast = any(
         os.environ.get(flag, "0").lower() not in ("0", "false") for flag in _RECASTING_FLAGS
     )
-    return private.CAN_EXPORT and on_cpu and not is_recast and not xr.is_spmd()
+    return private.CAN_EXPORT and on_cpu and not is_recast
+
+
+device_caches.append(_can_export.cache_clear)
 
 
 def compute(tensors: Iterable[torch.Tensor]) -> None:
@@ -76,7 +81,8 @@ class XlaSource(Source):
         access: Access = "writable" if tensor.ndim else "read-only"
         info = _core.TensorInfo(0, device, dtype, tensor.shape, (), access)
         super().__init__(adapter, tensor, info)
-        if not _can_export() or dtype in COPIED_DTYPES:
+        self._is_spmd = xr.is_spmd()
+        if self._is_spmd or not _can_export() or dtype in COPIED_DTYPES:
             self.facts = _core.NO_EXPORT
 
     def settle(self) -> None:
@@ -105,7 +111,7 @@ class XlaSource(Source):
 
     def parts(self) -> list[SourceShard]:
         # A pending tensor has no sharding until its graph has been compiled.
-        return self._parts if xr.is_spmd() and not self.is_pending else []
+        return self._parts if self._is_spmd and not self.is_pending else []
 
     def sharding(self) -> Any:
         if not self.parts() or xr.process_count() > 1:
