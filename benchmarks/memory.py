@@ -11,8 +11,8 @@ import jax
 import torch
 
 import xla_bridge as xb
-from benchmarks import donation
-from benchmarks.measure import Work
+from benchmarks import donation, pipelines
+from benchmarks.measure import Case, Work
 
 
 def resident_mb(field: str = "VmRSS") -> float:
@@ -43,10 +43,20 @@ def _move_tree(ours: bool) -> Work:
     return lambda: jax.block_until_ready([jax.dlpack.from_dlpack(t).copy() for t in tree])
 
 
+def _side_of(make: Callable[[], Case]) -> Callable[[bool], Work]:
+    def prepare(ours: bool) -> Work:
+        case = make()
+        return case.ours if ours else next(iter(case.peers.values()))
+
+    return prepare
+
+
 SCENARIOS: dict[str, Callable[[bool], Work]] = {
     "share 512 MB with JAX": _share,
     "make a 64 MB state and take ten donating steps that visit torch": _visit,
     "move a 1 GB tree of 64 MB leaves into JAX's own memory": _move_tree,
+    "cast 64 MB of transposed leaves to 32 MB of sharded bfloat16": _side_of(pipelines.cast),
+    "write 64 MB from 4 shards into a module": _side_of(pipelines.sync),
 }
 
 

@@ -14,7 +14,7 @@ ROWS = jax.NamedSharding(jax.sharding.Mesh(jax.devices("cpu")[:4], "rows"), jax.
 _BATCHES, _SECONDS = 50, 0.004
 
 
-def _cast() -> Case:
+def cast() -> Case:
     tree = {f"layer{i}": torch.rand(2048, 2048).T for i in range(4)}
 
     def by_stock(tensor: torch.Tensor) -> jax.Array:
@@ -33,7 +33,7 @@ def _cast() -> Case:
     )
 
 
-def _sync() -> Case:
+def sync() -> Case:
     model = torch.nn.Sequential(*(torch.nn.Linear(2048, 2048) for _ in range(4)))
     params = xb.to_jax(dict(model.state_dict()), device=ROWS, copy=True)
 
@@ -75,4 +75,4 @@ def _prefetch() -> Case:
 
 
 def cases() -> Iterator[Case]:
-    yield from (_cast(), _sync(), _prefetch())
+    yield from (cast(), sync(), _prefetch())

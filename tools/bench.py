@@ -34,7 +34,7 @@ def _run_suite(suite: str, figures: Path) -> None:
         cuda.run_python(*arguments)
         return
     variables: dict[str, Word] = {
-        "JAX_NUM_CPU_DEVICES": "8" if suite in ("shards", "pipelines") else "1",
+        "JAX_NUM_CPU_DEVICES": "8" if suite in ("shards", "pipelines", "memory") else "1",
         "LD_LIBRARY_PATH": home / "lib",  # For torch_xla's libpython.
         "PATH": f"{home / 'bin'}{os.pathsep}{os.environ['PATH']}",  # wrap-torch2jax runs ninja.
     }
