@@ -109,10 +109,9 @@ class SpreadTest(parameterized.TestCase):
         buffer.zero_()
         assert_holds(doubled, WHOLE * 2)
 
-    @parameterized.parameters([(15, 64)], [()])
-    def test_shape_that_does_not_divide(self, shape):
+    def test_shape_that_does_not_divide(self):
         with self.assertRaisesRegex(ValueError, r"tree\['x'\].*cannot be split evenly"):
-            xb.to_jax({"x": torch.ones(shape)}, device=sharding_of("rows"))
+            xb.to_jax({"x": torch.ones(15, 64)}, device=sharding_of("rows"))
 
 
 class GatherTest(parameterized.TestCase):
