@@ -82,7 +82,10 @@ def _asan(tree: Path, pytest: Sequence[str]) -> None:
         "PYTHONMALLOC": "malloc",
     }
     # pytest's default capture would swallow the report of a process that dies.
-    run_python("main", *pytest, *_UNITS_ONLY, "--capture=sys", tree=tree, variables=variables)
+    options = [*_UNITS_ONLY, "--capture=sys"]
+    # These spend minutes in the frameworks' compilers, on native code that the others reach too.
+    options += [f"--ignore-glob=*/test_wrap_*_{kind}.py" for kind in ("programs", "tracing")]
+    run_python("main", *pytest, *options, tree=tree, variables=variables)
 
 
 def _oldest(tree: Path, pytest: Sequence[str]) -> None:

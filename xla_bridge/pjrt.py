@@ -155,7 +155,7 @@ class Buffer(_pjrt.BufferBase):
         if not isinstance(memory_kind, str | None):
             raise TypeError(f"memory_kind must be a str or None, got {memory_kind!r}.")
         location = _locate(device, self._adapter, self.device._location)
-        copy: Buffer = self._adapter.wrap(self._native.copy_to(location, memory_kind or ""))
+        copy: Buffer = self._adapter.buffer_of(self._native.copy_to(location, memory_kind or ""))
         return copy
 
     def block_until_ready(self) -> Self:
@@ -257,7 +257,7 @@ class Executable:
             # wait for that, so the host does.
             _core.await_releases()
             results = self._native.run(natives, device)
-        return tuple(map(self._adapter.wrap, results))
+        return tuple(map(self._adapter.buffer_of, results))
 
 
 def _check_option(name: Any, value: Any) -> _Option:

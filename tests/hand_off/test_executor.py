@@ -38,11 +38,11 @@ def hooks_called(call, make_argument):
 
 @pytest.mark.private_api
 @pytest.mark.end_to_end
-def test_program_that_calls_only_from_dlpack_needs_no_hook():
+def test_program_that_calls_only_the_dlpack_functions_needs_no_hook():
     processes.run_code("""
-        import torch, xla_bridge as xb
+        import jax.numpy as jnp, torch, xla_bridge as xb
         from tests.hand_off.test_executor import hooks_called
-        assert not hooks_called(xb.from_dlpack, lambda: torch.ones(64))
+        assert not hooks_called(xb.to_dlpack, lambda: jnp.ones(64))
         assert not hooks_called(xb.from_dlpack, lambda: torch.to_dlpack(torch.ones(64)))
     """)
 

@@ -107,15 +107,17 @@ def test_signal_inside_jax_waits_until_the_arrays_are_safe():
             signal.raise_signal(signal.SIGINT)
 
     tree = [make("jax", ramp(LARGE + 77)), make("jax", ramp(LARGE))]
-    handler = signal.getsignal(signal.SIGINT)
+    # A shell starts its background jobs with this signal ignored.
+    former = signal.signal(signal.SIGINT, signal.default_int_handler)
     sys.setprofile(interrupt)
     try:
         with pytest.raises(KeyboardInterrupt) as caught:
             xb.to_torch(tree, donate=True)
     finally:
         sys.setprofile(None)
+        handler = signal.signal(signal.SIGINT, former)
     assert_holds(getattr(caught.value, "salvaged", tree)[0], ramp(LARGE + 77))
-    assert signal.getsignal(signal.SIGINT) is handler
+    assert handler is signal.default_int_handler
 
 
 @pytest.mark.end_to_end

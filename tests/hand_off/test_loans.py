@@ -99,9 +99,10 @@ def test_exit_is_clean_with_daemon_threads_in_hand_offs(frameworks):
     code = f"""
         import itertools, threading, time, {frameworks}, xla_bridge as xb
         x, targets = numpy.ones((256, 256), "f4").T, {frameworks.split(", ")}
+        kept = []  # torch and JAX themselves abort if exit finds a thread dropping their tensors.
         def loop(target):
             for copy in itertools.cycle([True, None]):
-                xb.convert([x] * 4, target, copy=copy, order="C")
+                kept.append(xb.convert([x] * 4, target, copy=copy, order="C"))
         for target in targets:
             xb.convert(x, target, copy=True)
             threading.Thread(target=loop, args=(target,), daemon=True).start()

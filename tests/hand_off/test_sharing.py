@@ -260,13 +260,16 @@ class RefusalTest(parameterized.TestCase):
         ("meta", lambda: torch.empty(2, device="meta"), "meta"),
         ("nested", lambda: torch.nested.nested_tensor([torch.ones(1), torch.ones(2)]), "nested"),
         ("quantized", lambda: torch.quantize_per_tensor(torch.ones(2), 1, 0, torch.qint8), "qint8"),
-        ("strings", lambda: np.array(["a"]), "str"),
-        ("objects", lambda: np.array([None]), "object"),
         ("masked", lambda: np.ma.array([1, 2], mask=[0, 1]), "mask"),
     )
     def test_tensor_with_no_plain_memory(self, build, cause):
         with self.assertRaisesRegex(xb.InvalidTensorError, rf"tree\['x'\].*{cause}"):
             xb.to_jax({"x": build()})
+
+    @parameterized.parameters(("a", "str"), (None, "object"))
+    def test_array_of_no_numbers_is_refused_outside_a_tree(self, item, cause):
+        with self.assertRaisesRegex(xb.InvalidTensorError, cause):
+            xb.to_jax(np.array([item]))
 
     def test_tensor_whose_storage_was_freed(self):
         tensor = torch.ones(1024)

@@ -194,7 +194,7 @@ class ExplainTest(parameterized.TestCase):
         self.assertIn("tied to ['image']", str(report))
 
     def test_invalid_leaf_is_an_entry_and_not_an_error(self):
-        (entry,) = xb.explain([np.array(["a"])])
+        (entry,) = xb.explain([torch.eye(2).to_sparse()])
         self.assertEqual(entry.action, "refuse")
 
     def test_nothing_moves(self):

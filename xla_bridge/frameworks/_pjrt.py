@@ -60,7 +60,7 @@ class _BufferSource(Source):
         return source
 
     def alias(self) -> Any:
-        return self._client.wrap(self._native.take()) if self.is_claimed else self.value
+        return self._client.buffer_of(self._native.take()) if self.is_claimed else self.value
 
     def is_aliased(self) -> bool:
         if not self._native.is_exclusive():
@@ -90,7 +90,7 @@ class ClientAdapter(Adapter):
         self._devices = {device._location: device for device in self.listed_devices}
         self._buffer_type = buffer_type
 
-    def wrap(self, native: _core.PjrtBuffer) -> Any:
+    def buffer_of(self, native: _core.PjrtBuffer) -> Any:
         buffer = object.__new__(self._buffer_type)
         buffer._adapter, buffer._native = self, native
         return buffer
@@ -126,15 +126,15 @@ class ClientAdapter(Adapter):
     def adopt(
         self, tensor: _core.Tensor, ownership: Ownership, source: Source | None = None
     ) -> Any:
-        return self.wrap(self.native.adopt(tensor, ownership))
+        return self.buffer_of(self.native.adopt(tensor, ownership))
 
     def snapshot(self, host: _core.Tensor, dtype: str, device: Device) -> Any:
-        return self.wrap(self.native.upload(host, dtype, device))
+        return self.buffer_of(self.native.upload(host, dtype, device))
 
     def duplicate(self, value: Any, device: Device) -> Any:
         copy = value._native.copy_to(device, "")
         copy.wait()
-        return self.wrap(copy)
+        return self.buffer_of(copy)
 
 
 class _AnyClient(Adapter):

@@ -186,6 +186,8 @@ class Jax(Adapter):
     def take_back(self, source: Source, info: _core.TensorInfo) -> Any:
         if not isinstance(moved := _core.find_moved_out(info), moves.Moved):
             return None
+        if moved.array.is_deleted():  # jax 0.7.1 lists an alias of its own in `live_arrays`.
+            return None
         sharding = moved.array.sharding
         (device,) = sharding.device_set
         if devices.locate(device, sharding.memory_kind) != (info.device, self.kind):
