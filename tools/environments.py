@@ -65,7 +65,7 @@ ENVIRONMENTS = {
     "python3.13": Environment(conda=("python=3.13",)),
     "oldest": Environment(
         conda=("python=3.12", "pip", "pytorch 2.9.* cpu_generic*"),
-        pip=(*_SUITE, "jax==0.7.1", "torch_xla==2.9.0", "torchax==0.0.13"),
+        pip=(*_SUITE, "jax==0.7.1", "torch_xla==2.9.0"),
         machines=("x86_64",),
     ),
     "newest": Environment(

@@ -93,6 +93,8 @@ def _oldest(tree: Path, pytest: Sequence[str]) -> None:
     # torch_xla links libpython without saying where it is.
     variables: dict[str, Word] = {"LD_LIBRARY_PATH": environments.prefix("oldest") / "lib"}
     variables["XLA_BRIDGE_REQUIRE"] = "torch_xla,torchax"
+    # torch_xla 2.9 installs an older torchax of its own, so the real one has to come after it.
+    environments.pip_install(environments.python("oldest"), "--force-reinstall", "torchax==0.0.13")
     _test_wheel("oldest", wheel.build_manylinux(wheel.build_sdist(tree)), tree, pytest, variables)
 
 
