@@ -84,7 +84,7 @@ def _asan(tree: Path, pytest: Sequence[str]) -> None:
     # pytest's default capture would swallow the report of a process that dies.
     options = [*_UNITS_ONLY, "--capture=sys"]
     # These spend minutes in the frameworks' compilers, on native code that the others reach too.
-    options += [f"--ignore-glob=*/test_wrap_*_{kind}.py" for kind in ("programs", "tracing")]
+    options.append("--ignore-glob=*/test_wrap_*_*.py")
     run_python("main", *pytest, *options, tree=tree, variables=variables)
 
 
