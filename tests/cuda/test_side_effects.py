@@ -124,6 +124,7 @@ def test_making_and_dropping_loans_only_orders_streams(stream, index):
 
 
 @pytest.mark.simulated
+@pytest.mark.private_api
 def test_tree_into_jax_waits_for_its_stream_once(stream, index):
     def recorded_on(calls):
         return [call.split()[1] for _, call in calls if "EventRecord" in call]

@@ -23,10 +23,6 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 _PINNED = "pinned_host"
 _CUDA_HOST = 3
 
-_single_device_sharding: Any = getattr(jax.sharding, "make_single_device_sharding", None) or (
-    jax.sharding.SingleDeviceSharding
-)
-
 
 def _per_backend(function: _Function) -> _Function:
     cached = functools.cache(function)
@@ -112,7 +108,7 @@ def locate(device: jax.Device, memory_kind: str | None) -> tuple[Device, str | N
 @_per_backend
 def sharding_on(memory: Device, kind: str | None) -> jax.sharding.Sharding:
     kind = _PINNED if is_pinned(memory) else kind
-    sharding: jax.sharding.Sharding = _single_device_sharding(
+    sharding: jax.sharding.Sharding = private.single_device_sharding(
         by_hardware()[memory], memory_kind=kind
     )
     return sharding

@@ -27,6 +27,10 @@ from xla_bridge.frameworks._source import Source
 _HANDLE = "_xla_bridge_handle"
 
 stock_from_dlpack = jax.dlpack.from_dlpack
+# jax 0.12 deprecates the class, and 0.7.1 lacks the function.
+single_device_sharding: Any = getattr(jax.sharding, "make_single_device_sharding", None) or (
+    jax.sharding.SingleDeviceSharding
+)
 
 
 @contextlib.contextmanager
@@ -122,7 +126,7 @@ def jaxlib() -> Any:
         from jaxlib import _jax
 
         host = numpy_framework.as_array(_core.allocate("uint8", [1]))
-        copy = _put(_jax, host, jax.sharding.SingleDeviceSharding(device))
+        copy = _put(_jax, host, single_device_sharding(device))
         setattr(copy, _HANDLE, copy.clone())
         capsule = _jax.buffer_to_dlpack_managed_tensor(getattr(copy, _HANDLE), None)
         view = _jax.dlpack_managed_tensor_to_buffer(capsule, device, None)
