@@ -120,6 +120,7 @@ def test_spec_with_more_axes_than_a_leaf_says_so():
         xb.to_jax({"bias": torch.ones(4)}, device=sharding)
 
 
+@pytest.mark.private_api
 def test_memory_that_only_passed_through_torch_is_not_on_loan_to_it():
     sharding = jax.NamedSharding(jax.sharding.Mesh(jax.devices()[:2], "a"), jax.P("a"))
     gathered = xb.to_torch(jax.device_put(jnp.zeros(1 << 16), sharding), donate=True)

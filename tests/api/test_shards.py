@@ -188,6 +188,7 @@ class ShardsTest(parameterized.TestCase):
             self.assertEqual(gathered.devices(), {jax.devices()[index]})
             assert_holds(gathered, WHOLE)
 
+    @pytest.mark.private_api
     def test_round_trip_of_moves_returns_to_its_cpu_device(self):
         array = jnp.copy(jax.device_put(WHOLE, jax.devices()[3]))
         address = pointer(array)

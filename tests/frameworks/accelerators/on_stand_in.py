@@ -268,10 +268,11 @@ class SharingTest(parameterized.TestCase):
 
 
 class Recycling(capsules.Producer):
-    """Reuses its memory the moment that it is released, as a caching allocator does."""
+    """Reuses its memory the moment that its last capsule is released, as an allocator does."""
 
     def _delete(self, _):
-        self.array[...] = -1
+        if self.live_exports == 1:
+            self.array[...] = -1
         super()._delete(_)
 
 
@@ -284,7 +285,7 @@ class FenceTest(parameterized.TestCase):
             ones, data=pointer(ones) | DEVICE_BIT, device_type=TYPE, device_id=5, versioned=False
         )
         total = float(slow_sum(import_(producer)))
-        self.assertTrue(eventually(lambda: producer.deletions == 1))
+        self.assertTrue(eventually(lambda: producer.deletions > 0 == producer.live_exports))
         return total
 
     def test_stock_reads_recycled_memory(self):
